@@ -1,0 +1,27 @@
+"""The error that Treadle raises, and the checks that every layer shares."""
+
+import importlib
+import numbers
+from types import ModuleType
+
+
+class TreadleError(ValueError):
+    """Something the user can fix. The message says where, what was expected and what to do."""
+
+
+def require_count(name: str, value: object, *, minimum: int = 1) -> int:
+    """Returns `value` as an int, if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise TreadleError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TreadleError(
+            f"{purpose} needs the module {module}, which did not import ({error}). "
+            f'Install it with: pip install "treadle[{extra}]"'
+        ) from error

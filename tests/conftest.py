@@ -1,0 +1,26 @@
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+# Set through the config, not the environment, so that subprocesses keep a single device.
+jax.config.update("jax_num_cpu_devices", 8)
+os.environ.setdefault("TREADLE_CACHE", str(Path(tempfile.gettempdir()) / "treadle-test-cache"))
+os.environ["TREADLE_CLUSTER"] = "none"
+os.environ["MPLBACKEND"] = "agg"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real data sets and of files that other software wrote."""
+    folder = os.environ.get("TREADLE_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("TREADLE_TEST_DATA does not name a folder of test data")
+    return Path(folder).resolve()
