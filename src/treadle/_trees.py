@@ -1,0 +1,61 @@
+"""Naming the leaves of a pytree, and picking them by name."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+
+from treadle._errors import TreadleError
+
+PyTree: TypeAlias = Any
+Pattern: TypeAlias = str | re.Pattern[str]
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path as text, such as `encoder/layers/0/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """The leaves by path, in the order of `jax.tree.leaves`."""
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = path_name(path)
+        if name in leaves:
+            raise TreadleError(f"Two arrays share the path {name!r}. Rename one of their keys.")
+        leaves[name] = leaf
+    return leaves
+
+
+def map_named(fn: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    """Replaces each leaf with `fn(path, leaf)`."""
+    return jax.tree.map_with_path(lambda path, leaf: fn(path_name(path), leaf), tree)
+
+
+def overlay(top: PyTree, bottom: PyTree) -> PyTree:
+    """`top`, with `bottom` showing through wherever `top` holds None."""
+    return jax.tree.map(lambda a, b: b if a is None else a, top, bottom, is_leaf=_is_none)
+
+
+def matching(pattern: Pattern, paths: Iterable[str], *, user: str) -> set[str]:
+    """The paths that `pattern` selects. Selecting none is an error that names `user`.
+
+    A string is a glob over whole path parts, anywhere in the path, with `/` or `.` between
+    parts. A compiled regular expression is searched for.
+    """
+    paths = list(paths)
+    if isinstance(pattern, re.Pattern):
+        found = {path for path in paths if pattern.search(path)}
+    else:
+        glob = f"*/{pattern.replace('.', '/').strip('/')}/*"
+        found = {p for p in paths if fnmatch.fnmatchcase(f"/{p.replace('.', '/')}/", glob)}
+    if not found:
+        shown = ", ".join(paths[:12]) + (", ..." if len(paths) > 12 else "")
+        raise TreadleError(f"{user}: {pattern!r} matches no parameter. The paths are: {shown}")
+    return found
+
+
+def _is_none(value: object) -> bool:
+    return value is None

@@ -1,0 +1,176 @@
+"""Which device holds which part of a batch and of the parameters."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from treadle._errors import TreadleError, require_count
+from treadle._trees import Pattern, PyTree, map_named, matching, named_leaves
+from treadle.parallel._cluster import join_cluster
+
+_AXES = ("data", "fsdp", "tensor")
+_BATCH_AXES = ("data", "batch", "replica", "fsdp")
+_MODEL_AXES = ("tensor", "model")
+
+
+class Layout:
+    """How training is spread over devices. It changes rounding, never the model or the loss.
+
+    With no arguments this is the mesh of an enclosing `jax.set_mesh`, or else data parallelism
+    over every device.
+
+    Args:
+        data: Ways to split the batch, with parameters copied. By default, the devices left over.
+        fsdp: Further ways to split the batch, with parameters and optimizer state split too.
+        tensor: Ways to split the parameters whose partition spec names the `"tensor"` axis.
+        mesh: Your own mesh, in place of the three sizes. The batch is split over the axes named
+            `data`, `batch`, `replica` or `fsdp`, or else over the first one that is not named
+            `tensor` or `model`.
+        rules: Partition specs by path pattern, such as `{"mlp/up/kernel": P(None, "tensor")}`.
+            The first match wins, and any match wins over a layer's own metadata.
+        devices: The devices to use, if not all.
+    """
+
+    def __init__(
+        self,
+        data: int | None = None,
+        fsdp: int = 1,
+        tensor: int = 1,
+        *,
+        mesh: Mesh | None = None,
+        rules: Mapping[Pattern, PartitionSpec] | None = None,
+        devices: Sequence[Any] | None = None,
+    ) -> None:
+        join_cluster()
+        sized = (data, fsdp, tensor, devices) != (None, 1, 1, None)
+        if mesh is not None and sized:
+            raise TreadleError("Give Layout either a mesh or sizes and devices, not both.")
+        if mesh is None and not sized and not jax.sharding.get_abstract_mesh().empty:
+            mesh = jax.sharding.get_mesh()
+        if mesh is None:
+            mesh = _make_mesh(data, fsdp, tensor, list(devices or jax.devices()))
+        # Auto axes let unmodified models run; under Explicit ones many layers raise.
+        names = mesh.axis_names
+        self.mesh = Mesh(mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
+        self.rules = dict(rules or {})
+        self.platform: str = self.mesh.devices.flat[0].platform
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        axes = [n for n in names if n in _BATCH_AXES]
+        axes = axes or [n for n in names if n not in _MODEL_AXES][:1]
+        self.batch_shards: int = math.prod(self.mesh.shape[axis] for axis in axes)
+        self._split = NamedSharding(self.mesh, PartitionSpec(tuple(axes) or None))
+        self._local_rows: dict[int, NDArray[np.intp]] = {}
+
+    @classmethod
+    def parse(cls, text: str) -> "Layout":
+        """The layout that text such as `data=2,fsdp=4` describes."""
+        sizes: dict[str, Any] = {}
+        for part in text.split(","):
+            name, _, size = (word.strip().lower() for word in part.partition("="))
+            if name not in _AXES or name in sizes or not size.isdecimal():
+                raise TreadleError(
+                    f"Cannot read the layout {text!r} at {part!r}. Give each of data, fsdp and "
+                    "tensor at most once, as in data=2,fsdp=4."
+                )
+            sizes[name] = int(size)
+        return cls(**sizes)
+
+    def __repr__(self) -> str:
+        return f"Layout({', '.join(f'{name}={n}' for name, n in self.mesh.shape.items())})"
+
+    def __str__(self) -> str:
+        used, found = self.mesh.size, len(jax.devices(self.platform))
+        text = f"{used} of {found}" if used < found else f"{used}"
+        text += f" {self.platform.upper()} device{'s' if found > 1 else ''}"
+        if jax.process_count() > 1:
+            text += f" in {jax.process_count()} processes"
+        split = ", ".join(f"{name}={n}" for name, n in self.mesh.shape.items() if n > 1)
+        return f"{text} ({split})" if split else text
+
+    def batch_sharding(self, size: int) -> NamedSharding:
+        """How a batch of `size` rows is placed: split if it divides, and otherwise copied."""
+        return self.replicated if size % self.batch_shards else self._split
+
+    def local_rows(self, size: int) -> NDArray[np.intp]:
+        """The positions, in a global batch of `size` rows, that this process's devices hold."""
+        if size not in self._local_rows:
+            held = np.zeros(size, bool)
+            for index in (
+                self.batch_sharding(size).addressable_devices_indices_map((size,)).values()
+            ):
+                held[index] = True
+            self._local_rows[size] = np.flatnonzero(held)
+        return self._local_rows[size]
+
+    def place_rows(self, local_batch: PyTree, size: int) -> PyTree:
+        """The global batch of `size` rows, made from the rows that `local_rows` names."""
+        sharding = self.batch_sharding(size)
+        if sharding.is_fully_addressable:
+            return jax.device_put(local_batch, sharding)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])),
+            local_batch,
+        )
+
+    def shardings(self, params: PyTree, declared: Mapping[str, PartitionSpec] = {}) -> PyTree:
+        """A sharding for each parameter, from the rules, the `declared` specs by path, and FSDP."""
+        specs = dict(declared)
+        for pattern, spec in reversed(self.rules.items()):
+            paths = matching(pattern, named_leaves(params), user="Layout rules")
+            specs.update(dict.fromkeys(paths, spec))
+        if self.mesh.shape.get("tensor", 1) > 1 and not any(
+            "tensor" in _names(entry) for spec in specs.values() for entry in spec
+        ):
+            raise TreadleError(
+                f"{self!r} has a tensor axis that no parameter uses, so those devices would "
+                'repeat each other. Pass rules={"path": PartitionSpec(None, "tensor")}, annotate '
+                "layers with nnx.with_partitioning, or give the devices to data or fsdp."
+            )
+        return map_named(lambda path, x: self.sharding(path, x.shape, specs.get(path, ())), params)
+
+    def sharding(self, path: str, shape: Sequence[int], spec: Any = ()) -> NamedSharding:
+        """`spec`, checked against `shape`, with FSDP on the longest free axis that divides."""
+        entries = list(spec)
+        problem = f"The partition spec {tuple(entries)} does not fit {path}, of shape {shape}"
+        if len(entries) > len(shape):
+            raise TreadleError(f"{problem}: it has {len(entries)} entries for {len(shape)} axes.")
+        used = [name for entry in entries for name in _names(entry)]
+        for name in used:
+            if name not in self.mesh.shape or used.count(name) > 1:
+                raise TreadleError(f"{problem}: it may name each axis of {self!r} at most once.")
+        for length, entry in zip(shape, entries, strict=False):
+            ways = math.prod(self.mesh.shape[name] for name in _names(entry))
+            if length % ways:
+                raise TreadleError(
+                    f"{problem}: {length} does not divide {ways} ways. Change the size or the spec."
+                )
+        entries += [None] * (len(shape) - len(entries))
+        ways = self.mesh.shape.get("fsdp", 1)
+        free = [i for i, n in enumerate(shape) if entries[i] is None and n and n % ways == 0]
+        if ways > 1 and free and "fsdp" not in used:
+            entries[max(free, key=lambda i: shape[i])] = "fsdp"
+        return (
+            NamedSharding(self.mesh, PartitionSpec(*entries)) if any(entries) else self.replicated
+        )
+
+
+def _names(entry: Any) -> tuple[str, ...]:
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
+
+
+def _make_mesh(data: int | None, fsdp: int, tensor: int, devices: list[Any]) -> Mesh:
+    per_replica = require_count("fsdp", fsdp) * require_count("tensor", tensor)
+    data = max(1, len(devices) // per_replica) if data is None else require_count("data", data)
+    needed = data * per_replica
+    # Leaving devices idle is allowed, but leaving a whole process idle would hang the others.
+    if len(devices) % needed or (needed < len(devices) and jax.process_count() > 1):
+        raise TreadleError(
+            f"Layout(data={data}, fsdp={fsdp}, tensor={tensor}) needs {needed} devices, but JAX "
+            f"sees {len(devices)}. Choose sizes whose product is {len(devices)}."
+        )
+    return jax.make_mesh((data, fsdp, tensor), _AXES, devices=devices[:needed])
