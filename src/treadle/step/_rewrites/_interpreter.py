@@ -1,0 +1,91 @@
+"""Run a traced function again, with some of its operations replaced by a table of rules."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import jax
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A jaxpr with or without its constants: two classes in JAX 0.10, one from 0.12.
+Traced: TypeAlias = Any
+# `rule(eqn, *inputs)` returns what `bind(eqn, *inputs)` would, or None to decline.
+Rule: TypeAlias = Callable[..., Any]
+Rules: TypeAlias = Mapping[core.Primitive, Rule]
+
+# The operations that are entered, and the parameters that hold their bodies.
+_BODIES: Mapping[core.Primitive, tuple[str, ...]] = {
+    primitives.jit_p: ("jaxpr",),
+    primitives.scan_p: ("jaxpr",),
+    primitives.remat_p: ("jaxpr",),
+    primitives.while_p: ("cond_jaxpr", "body_jaxpr"),
+    primitives.cond_p: ("branches",),
+}
+
+
+def rewrite(fn: Callable[P, T], rules: Rules) -> Callable[P, T]:
+    """`fn` with `rules` applied. Rules keep shapes and dtypes, and create no array constants."""
+
+    @functools.wraps(fn)
+    def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
+        # Closing over the arguments keeps Python values, such as a training flag, concrete.
+        traced, shapes = jax.make_jaxpr(lambda: fn(*args, **kwargs), return_shape=True)()
+        result: T = jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, rules))
+        return result
+
+    return rewritten
+
+
+def evaluate(traced: Traced, rules: Rules, *args: Any) -> list[Any]:
+    """The outputs of `traced` on `args`, with `rules` applied."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    values = dict(zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True))
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        # Errors and profiles should still point at the user's own line and scope.
+        scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
+        with origin, eqn.ctx.manager:
+            outputs = _apply(eqn, rules, [read(atom) for atom in eqn.invars])
+        outputs = outputs if eqn.primitive.multiple_results else [outputs]
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def bind(eqn: core.JaxprEqn, *inputs: Any, **changes: Any) -> Any:
+    """Run the operation of `eqn` on `inputs`, with `changes` to its parameters."""
+    return eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
+
+
+def equations(traced: Traced) -> Iterator[core.JaxprEqn]:
+    """Every equation of `traced`, at any depth."""
+    for eqn in getattr(traced, "jaxpr", traced).eqns:
+        yield eqn
+        for body in core.jaxprs_in_params(eqn.params):
+            yield from equations(body)
+
+
+def _apply(eqn: core.JaxprEqn, rules: Rules, inputs: Sequence[Any]) -> Any:
+    rule = rules.get(eqn.primitive)
+    if rule is not None and (outputs := rule(eqn, *inputs)) is not None:
+        return outputs
+    bodies = {name: _enter(eqn.params[name], rules) for name in _BODIES.get(eqn.primitive, ())}
+    return bind(eqn, *inputs, **bodies)
+
+
+def _enter(body: Traced, rules: Rules) -> Traced:
+    if isinstance(body, tuple):
+        return tuple(_enter(branch, rules) for branch in body)
+    if not any(eqn.primitive in rules for eqn in equations(body)):
+        return body
+    types = [var.aval for var in getattr(body, "jaxpr", body).invars]
+    traced = jax.make_jaxpr(functools.partial(evaluate, body, rules))(*types)
+    return traced if hasattr(body, "consts") else traced.jaxpr
