@@ -1,0 +1,24 @@
+"""A run's HTML report, the same plots as Matplotlib figures, and the notebook's live plot."""
+
+from treadle.report._figures import (
+    plot_confusion,
+    plot_history,
+    plot_images,
+    plot_rate_finder,
+    plot_reconstructions,
+    plot_throughput,
+)
+from treadle.report._html import write_report
+from treadle.report._live import LivePlot, in_notebook
+
+__all__ = [
+    "LivePlot",
+    "in_notebook",
+    "plot_confusion",
+    "plot_history",
+    "plot_images",
+    "plot_rate_finder",
+    "plot_reconstructions",
+    "plot_throughput",
+    "write_report",
+]
