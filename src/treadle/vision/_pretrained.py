@@ -56,7 +56,7 @@ def pretrained_resnet18(
         if layer == ["fc"] and classes is not None:
             return jnp.zeros(wanted.shape, wanted.dtype)
         name = ".".join([*layer, _TIMM_NAMES[leaf]])
-        found = _channels_last(tensors[name]) if name in tensors else None
+        found = _channels_last(tensors.pop(name)) if name in tensors else None
         if found is None or found.shape != wanted.shape:
             raise TreadleError(
                 f"{weights_file} is not a timm ResNet-18: expected {name} with shape "
@@ -66,6 +66,11 @@ def pretrained_resnet18(
         return jnp.asarray(found, wanted.dtype)
 
     nnx.replace_by_pure_dict(state, jax.tree.map_with_path(fill, nnx.to_pure_dict(state)))
+    if unused := [name for name in tensors if not name.startswith("fc.") and tensors[name].ndim]:
+        raise TreadleError(
+            f"{weights_file} is not a timm ResNet-18: it also holds {min(unused)}. "
+            f"Use weights such as {DEFAULT_WEIGHTS}."
+        )
     model = nnx.merge(graph, state)
     model.eval()
     return Pretrained(model, mean, std)
