@@ -1,0 +1,70 @@
+"""Stored labels to label numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle._errors import TreadleError
+from treadle.data._records import Records
+from treadle.data._tree import Array
+
+_MAX_CLASSES = 1_000_000
+
+
+def classes_of(records: Records) -> tuple[str, ...] | None:
+    """The data's own class names, else its sorted text labels, else "0" up to its top label."""
+    if records.classes is not None or records.labels is None:
+        return records.classes
+    labels = np.delete(records.labels, records.known_damage())
+    if labels.dtype.kind == "U":
+        return tuple(np.unique(labels).tolist())
+    if not labels.size or labels.max() < 0:
+        return None
+    if not records.has_images and (labels.min() < 0 or labels.max() >= _MAX_CLASSES):
+        return None
+    return tuple(map(str, range(min(int(labels.max()) + 1, _MAX_CLASSES))))
+
+
+def number_labels(records: Records, classes: Sequence[str] | None) -> Array | None:
+    """Each record's position in `classes`, or None if the records are unlabelled."""
+    labels = records.labels
+    if labels is None or classes is None:
+        return None
+    if labels.dtype.kind != "U" and (labels == -1).all():
+        return None  # How public test sets withhold their answers.
+    stored, inverse = np.unique(labels, return_inverse=True)
+    position = {name: number for number, name in enumerate(classes)}
+    if len(position) < len(classes):
+        raise TreadleError(f"Class names must differ, got {_some(classes)}.")
+
+    names: list[str] | None = [str(label) for label in stored]
+    if records.classes is not None:
+        own = records.classes
+        names = [own[label] if 0 <= label < len(own) else str(label) for label in stored]
+    numeric = all(name.isdecimal() for name in classes)
+    unnamed = labels.dtype.kind != "U" and records.classes is None
+    # Bare numbers on one side and names on the other can only be matched by position.
+    if labels.dtype.kind != "U" and unnamed != numeric and set(names or ()) - set(position):
+        names = None
+    if names is None:
+        numbers = [int(label) if 0 <= label < len(classes) else -1 for label in stored]
+    else:
+        numbers = [position.get(name, -1) for name in names]
+
+    numbered: Array = np.array(numbers, np.int32)[inverse]
+    numbered[list(records.known_damage())] = 0
+    if (unknown := np.flatnonzero(numbered < 0)).size:
+        index = int(unknown[0])
+        if names is None or unnamed:
+            problem = f"{labels[index]}, out of range for the {len(classes)} classes"
+        else:
+            problem = f"{names[inverse[index]]!r}, which is not among the training classes"
+        raise TreadleError(
+            f"{records.name(index)} has the label {problem} ({_some(classes)}). "
+            "Correct the label, or give the training data that class."
+        )
+    return numbered
+
+
+def _some(classes: Sequence[str]) -> str:
+    return ", ".join(classes if len(classes) <= 10 else [*classes[:5], "...", classes[-1]])

@@ -1,0 +1,214 @@
+"""`Loader`: which examples each step gets, and the batches made of them."""
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from treadle._errors import TreadleError, require_count
+from treadle.data._pipeline import Pipeline
+from treadle.data._prefetch import prefetch
+from treadle.data._source import as_source
+from treadle.data._transforms import Transform, function_name
+from treadle.data._tree import Array, without_text
+
+if TYPE_CHECKING:
+    from treadle.parallel import Layout
+
+_MAX_DEFAULT_WORKERS = 16
+
+
+class Loader:
+    """Batches from a source, each a pure function of the seed and the step.
+
+    Args:
+        source: A source, a dict or tuple of arrays, or anything with `__len__` and `__getitem__`.
+        batch_size: Examples per step, over all devices and processes.
+        shuffle: Whether each epoch has its own random order.
+        seed: Decides the order and every transform's draws.
+        transforms: Applied to each example in turn.
+        collate: Makes a batch from a list of examples. By default fields are stacked.
+        remainder: A short last batch is kept, dropped, or padded with copies of its own rows.
+            "pad" gives every batch the field "_valid", false for the copies.
+        workers: Threads that prepare batches; 0 uses the caller's. It never changes the data.
+        layout: Places batches on the devices. Each process reads only its own rows.
+        cache_bytes: Memory for keeping decoded images between epochs. It changes no pixel.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        transforms: Sequence[Transform] = (),
+        collate: Callable[[list[Any]], Any] | None = None,
+        remainder: Literal["keep", "drop", "pad"] = "keep",
+        workers: int | None = None,
+        layout: "Layout | None" = None,
+        cache_bytes: int = 0,
+    ) -> None:
+        self.source = source
+        self.batch_size = require_count("batch_size", batch_size)
+        self._shuffle, self._seed = bool(shuffle), require_count("seed", seed, minimum=0)
+        self._transforms = _checked(transforms)
+        self._collate, self._remainder, self._layout = collate, remainder, layout
+        self._source = as_source(source)
+        self._size = len(self._source)
+        if remainder not in ("keep", "drop", "pad"):
+            raise TreadleError(f'remainder must be "keep", "drop" or "pad", got {remainder!r}.')
+        if self._size == 0:
+            raise TreadleError("The source has no examples. A Loader needs at least one.")
+        if len(self) == 0:
+            raise TreadleError(
+                f'remainder="drop" leaves no batch of {batch_size} from {self._size} examples. '
+                'Lower batch_size, or use remainder="keep".'
+            )
+        cache_bytes = require_count("cache_bytes", cache_bytes, minimum=0)
+        self._pipeline = Pipeline(self._source, self._seed, self._transforms, collate, cache_bytes)
+        if workers is None:
+            # Gathering rows from memory takes less time than handing them between threads.
+            workers = 0 if self._pipeline.gathers else min(_cores(), _MAX_DEFAULT_WORKERS)
+        self._workers = require_count("workers", workers, minimum=0)
+        self._orders: dict[int, Array] = {}
+        self._passes = 0
+
+    def __len__(self) -> int:
+        """Steps per epoch."""
+        whole, left = divmod(self._size, self.batch_size)
+        return whole + (left > 0 and self._remainder != "drop")
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch. Only a pass that runs to its end moves on to the next."""
+        epoch = self._passes
+        yield from self.batches(epoch * len(self), epoch + 1)
+        self._passes = epoch + 1
+
+    def batches(self, start_step: int = 0, epochs: int | None = 1) -> Generator[Any, None, None]:
+        """The batches from `start_step` to the end of epoch number `epochs` (None: for ever).
+
+        It keeps no state in the loader. Closing or dropping it ends its threads.
+        """
+        layout, masks = self._layout, self._remainder == "pad" or self._source._skip_damaged
+        padded_size = self.batch_size + -self.batch_size % (layout.batch_shards if layout else 1)
+
+        def size(count: int) -> int:
+            return padded_size if self._remainder == "pad" else count
+
+        def positions(count: int) -> Array:
+            return np.arange(size(count)) if layout is None else layout.local_rows(size(count))
+
+        rows = (lambda count: positions(count) % count) if masks or layout else None
+        with contextlib.closing(self._read(start_step, epochs, rows)) as read:
+            for batch, valid, count in read:
+                if masks:
+                    batch = _with_valid(batch, valid & (positions(count) < count))
+                yield (
+                    batch if layout is None else layout.place_rows(without_text(batch), size(count))
+                )
+
+    def shares(
+        self,
+        start_step: int = 0,
+        epochs: int | None = 1,
+        rows: Callable[[int], Array] | None = None,
+    ) -> Generator[tuple[Any, Array], None, None]:
+        """Like `batches`, for a caller that pads and places: `(batch, valid)` in NumPy.
+
+        `rows(n)` picks, from a batch of n examples, the positions to read; they may repeat.
+        `valid` is false for a skipped example, whose row another fills. Text fields are left out.
+        """
+        with contextlib.closing(self._read(start_step, epochs, rows)) as read:
+            for batch, valid, _ in read:
+                yield without_text(batch), valid
+
+    def indices(self, step: int) -> Array:
+        """The examples in the batch of a step, counted from 0 across epochs, without padding."""
+        epoch, position = divmod(step, len(self))
+        start = position * self.batch_size
+        if not self._shuffle:
+            return np.arange(start, min(start + self.batch_size, self._size))
+        order = self._orders.get(epoch)
+        if order is None:
+            order = np.random.default_rng([epoch, self._seed]).permutation(self._size)
+            order.flags.writeable = False
+            # The epoch before stays, since reading runs ahead of training.
+            self._orders = {e: o for e, o in self._orders.items() if e == epoch - 1} | {
+                epoch: order
+            }
+        return order[start : start + self.batch_size]
+
+    @functools.cached_property
+    def arrays(self) -> Any:
+        """The whole data set, if a batch is just its rows `indices(step)`; otherwise None."""
+        if not self._pipeline.gathers:
+            return None
+        if self._source._rows is None:
+            return without_text(self._source._all_arrays)
+        return without_text(self._source._gather(np.arange(self._size)))
+
+    @property
+    def skipped(self) -> dict[int, str]:
+        """Why each example that this loader has skipped so far is unreadable, by index."""
+        return dict(self._pipeline.skipped)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What decides the batches, as JSON values. Functions are told apart by name only."""
+        return {
+            "examples": self._size,
+            "content": self._source._digest,
+            "batch_size": self.batch_size,
+            "shuffle": self._shuffle,
+            "seed": self._seed,
+            "remainder": self._remainder,
+            "transforms": [repr(transform) for transform in self._transforms],
+            "collate": None if self._collate is None else function_name(self._collate),
+        }
+
+    def _read(
+        self, start_step: int, epochs: int | None, rows: Callable[[int], Array] | None
+    ) -> Generator[tuple[Any, Array, int], None, None]:
+        start_step = require_count("start_step", start_step, minimum=0)
+        steps: Iterator[int] = itertools.count(start_step)
+        if epochs is not None:
+            steps = iter(range(start_step, require_count("epochs", epochs, minimum=0) * len(self)))
+
+        def plan(step: int) -> tuple[int, Array, int]:
+            ids = self.indices(step)
+            return step // len(self), ids if rows is None else ids[rows(len(ids))], len(ids)
+
+        def make(task: tuple[int, Array, int], closed: threading.Event) -> tuple[Any, Array, int]:
+            epoch, ids, count = task
+            return *self._pipeline.batch(epoch, ids, closed), count
+
+        return prefetch(make, map(plan, steps), self._workers)
+
+
+def _checked(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
+    listed = (transforms,) if callable(transforms) else tuple(transforms)
+    for transform in listed:
+        if not isinstance(transform, Transform):
+            raise TreadleError(
+                f"transforms takes instances such as data.Resize(64), got {transform!r}. "
+                "Wrap a function in data.Map, or in data.RandomMap if it draws random numbers."
+            )
+    return listed
+
+
+def _with_valid(batch: Any, valid: Array) -> dict[str, Any]:
+    if not isinstance(batch, dict):
+        raise TreadleError(
+            'Padding and skipping add the field "_valid", so batches must be dicts, got '
+            f'{type(batch).__name__}. Make each example a dict, or use remainder="keep".'
+        )
+    return {**batch, "_valid": valid & batch.get("_valid", True)}
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

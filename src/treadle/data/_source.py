@@ -1,0 +1,158 @@
+"""Sources: decoded, labelled examples by index. Also their subsets and splits."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from treadle._errors import TreadleError, require_count
+from treadle.data._decode import decode, with_channels
+from treadle.data._records import Damaged, Records, checksum
+from treadle.data._tree import Array, take
+from treadle.data.formats._memory import wrap
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Source:
+    """Examples by index: `len(source)` and `source[i]`. `data.load` makes one.
+
+    Attributes:
+        classes: The name of each label number, or None.
+        channels: 1 or 3 for image data, otherwise None.
+    """
+
+    _records: Records
+    classes: tuple[str, ...] | None = None
+    channels: int | None = None
+    _labels: Array | None = None
+    _exif: bool = True
+    _skip_damaged: bool = False
+    #: The records that a subset keeps.
+    _rows: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self._records if self._rows is None else self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        (example,) = self._examples([range(len(self))[operator.index(index)]])
+        if isinstance(example, Damaged):
+            raise example
+        return example
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        classes = f" in {len(self.classes)} classes" if self.classes else ""
+        return f"<Source: {self.format}, {len(self):,} examples{classes}>"
+
+    @property
+    def format(self) -> str:
+        """How the data is stored, such as "TFRecord"."""
+        return self._records.format
+
+    def name(self, index: int) -> str:
+        """Where an example comes from: an image's path, or a file and record."""
+        return self._records.name(index if self._rows is None else int(self._rows[index]))
+
+    def _examples(self, indices: Sequence[int]) -> list[Any]:
+        """Decoded examples, with the `Damaged` error in the place of each unreadable one."""
+        rows = indices if self._rows is None else self._rows[indices].tolist()
+        return list(map(self._finish, rows, self._records.read_many(rows)))
+
+    def _finish(self, row: int, record: Any) -> Any:
+        if self.channels is not None and not isinstance(record, Damaged):
+            try:
+                record["image"] = decode(record["image"], self.channels, self._exif)
+            except Damaged as error:
+                record = error
+        if isinstance(record, Damaged):
+            return Damaged(
+                f"Cannot read {self._records.name(row)}: {record}. "
+                "Repair or remove it, or load the data with skip_damaged=True."
+            )
+        if self._labels is not None:
+            record["label"] = self._labels[row]
+        return record
+
+    @functools.cached_property
+    def _all_arrays(self) -> Any:
+        """Every record, kept by this subset or not, if they are arrays in memory."""
+        arrays = self._records.arrays()
+        if arrays is not None and self.channels is not None:
+            arrays = {**arrays, "image": with_channels(arrays["image"], self.channels)}
+        if arrays is not None and self._labels is not None:
+            arrays = {**arrays, "label": self._labels}
+        return arrays
+
+    def _gather(self, indices: Array) -> Any:
+        return take(self._all_arrays, indices if self._rows is None else self._rows[indices])
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        parts = [self._records.digest(), self._labels, self._rows, self.channels, self._exif]
+        return f"{checksum(parts):08x}"
+
+
+def as_source(source: Any) -> Source:
+    """Takes a source, arrays, or anything with a length and items, and changes no example."""
+    if isinstance(source, Source):
+        return source
+    records = wrap(source)
+    return Source(records, records.classes)
+
+
+def labels(source: Any) -> Array | None:
+    """The label number of every example, or None if there are none. No image is decoded."""
+    source = as_source(source)
+    found: Array | None = source._records.labels if source._labels is None else source._labels
+    if found is None:
+        return None
+    return found.copy() if source._rows is None else found[source._rows]
+
+
+def subset(source: Any, indices: ArrayLike) -> Source:
+    """The examples at `indices` (or where a mask is true), in that order. Nothing is copied."""
+    whole, rows = as_source(source), np.asarray(indices)
+    if rows.dtype == bool and rows.shape == (len(whole),):
+        rows = np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TreadleError(
+            f"indices must be a list of whole numbers or a mask of length {len(whole)}, "
+            f"got {rows.dtype} of shape {rows.shape}."
+        )
+    if (outside := rows[(rows < 0) | (rows >= len(whole))]).size:
+        raise TreadleError(f"Index {outside[0]} is outside a source of {len(whole)} examples.")
+    rows = rows.astype(np.int64)
+    return dataclasses.replace(whole, _rows=rows if whole._rows is None else whole._rows[rows])
+
+
+def split(
+    source: Any, fraction: float, *, seed: int = 0, stratify: bool = True
+) -> tuple[Source, Source]:
+    """Returns `(rest, held_out)`: disjoint, each in the source's order, and neither empty.
+
+    With `stratify`, every class is held out in proportion and keeps an example in `rest`, as far
+    as the size of `held_out` allows.
+    """
+    whole = as_source(source)
+    size = len(whole)
+    if not 0 < fraction < 1:
+        raise TreadleError(f"fraction must be between 0 and 1, such as 0.1, got {fraction!r}.")
+    if size < 2:
+        raise TreadleError(f"A split needs at least 2 examples, got {size}. Add more data.")
+    order = np.random.default_rng(require_count("seed", seed, minimum=0)).permutation(size)
+    groups = labels(whole) if stratify else None
+    if groups is not None:
+        _, group, counts = np.unique(groups[order], return_inverse=True, return_counts=True)
+        rank = np.empty(size)
+        rank[np.argsort(group, kind="stable")] = np.concatenate([np.arange(n) for n in counts])
+        # A class's k-th example is due when the fraction reaches (k + 1/2) / count. Its last never.
+        due = (rank + 0.5) / counts[group] + (rank == counts[group] - 1)
+        order = order[np.argsort(due, kind="stable")]
+    held = min(max(round(size * fraction), 1), size - 1)
+    return subset(whole, np.sort(order[held:])), subset(whole, np.sort(order[:held]))

@@ -1,0 +1,104 @@
+"""Pytrees of NumPy arrays, without JAX: loader threads must never call it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle._errors import TreadleError
+
+Array: TypeAlias = NDArray[Any]
+
+
+def _rebuild(like: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `fn` below dicts and tuples. A list is a leaf, as a list of tokens should be."""
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(fn, value) for key, value in tree.items()}
+    if isinstance(tree, tuple):
+        return _rebuild(tree, [map_leaves(fn, value) for value in tree])
+    return None if tree is None else fn(tree)
+
+
+def named_leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, Mapping | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from named_leaves(value, f"{path}/{key}" if path else str(key))
+    elif tree is not None:
+        yield path, tree
+
+
+def take(tree: Any, rows: Array | int) -> Any:
+    """Copies the given rows of every leaf."""
+    # `take` is the faster, but first copies the whole of an array that is not contiguous.
+    return map_leaves(
+        lambda leaf: leaf.take(rows, axis=0) if leaf.flags.c_contiguous else leaf[rows].copy(), tree
+    )
+
+
+def copy_arrays(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def without_text(batch: Any) -> Any:
+    """Leaves out the fields that no device can hold."""
+    if not isinstance(batch, dict):
+        return batch
+    return {
+        key: without_text(value)
+        for key, value in batch.items()
+        if not (isinstance(value, np.ndarray) and value.dtype.kind in "OSUTMm")
+    }
+
+
+def stack(examples: Sequence[Any], name: Callable[[int], str], field: str = "") -> Any:
+    """Stacks examples into a batch. `name(position)` says which example an error is about."""
+    first = examples[0]
+    if isinstance(first, Mapping | tuple):
+        keys = _keys(first)
+        for position, example in enumerate(examples):
+            if _keys(example) != keys:
+                raise TreadleError(
+                    f"Cannot batch {name(position)}, with fields {list(_keys(example))}, and "
+                    f"{name(0)}, with {list(keys)}. Give every example the same fields."
+                )
+        columns = {
+            key: stack([e[key] for e in examples], name, f"{field}/{key}" if field else str(key))
+            for key in keys
+        }
+        return _rebuild(first, list(columns.values())) if isinstance(first, tuple) else columns
+    if isinstance(first, str | bytes):
+        # NumPy's own string types would strip trailing zero bytes.
+        return np.fromiter(examples, object, len(examples))
+    if first is None and all(example is None for example in examples):
+        return None
+    try:
+        return np.array(examples)
+    except ValueError as error:
+        raise _ragged(examples, name, field) or error from None
+
+
+def _keys(example: Any) -> Any:
+    if isinstance(example, tuple):
+        return range(len(example))
+    return example.keys() if hasattr(example, "keys") else ()
+
+
+def _ragged(values: Sequence[Any], name: Callable[[int], str], field: str) -> TreadleError | None:
+    fix = (
+        "Give the Loader transforms=[data.Resize(n), data.CenterCrop(n)]"
+        if field == "image"
+        else "Pad it with data.Map or collate=, or leave it out with data.load(..., fields=[...])"
+    )
+    shapes = [np.shape(value) for value in values]
+    for position, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            return TreadleError(
+                f"Cannot batch {repr(field) if field else 'the examples'}: it has shape "
+                f"{shapes[0]} in {name(0)} but {shape} in {name(position)}. {fix}."
+            )
+    return None
