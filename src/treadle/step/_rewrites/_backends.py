@@ -1,26 +1,30 @@
-"""Which rules and options each back end gets."""
+"""Which rules and options each back end gets. Only the CPU has any: they were measured there."""
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend.core import primitives
 
-from treadle.step._rewrites._convolution import channels_last
-from treadle.step._rewrites._interpreter import P, T, Traced, equations, rewrite
+from treadle.step._rewrites._convolution import convolution, transposed_convolution
+from treadle.step._rewrites._interpreter import P, Rules, T, Traced, equations, rewrite
+from treadle.step._rewrites._pooling import max_pool_gradient
+
+_BEFORE_DIFFERENTIATION: Rules = {primitives.conv_general_dilated_p: transposed_convolution}
+_AFTER_DIFFERENTIATION: Rules = {
+    primitives.conv_general_dilated_p: convolution,
+    primitives.select_and_scatter_add_p: max_pool_gradient,
+}
 
 
 def faster(fn: Callable[P, T], platform: str) -> Callable[P, T]:
     """`fn` with cheaper equivalents of what `platform` runs badly. Apply before differentiating."""
-    if platform != "cpu":
-        return fn
-    return rewrite(fn, {primitives.conv_general_dilated_p: channels_last})
+    return _on_cpu(fn, platform, _BEFORE_DIFFERENTIATION)
 
 
 def loop_safe(fn: Callable[P, T], platform: str) -> Callable[P, T]:
-    """`fn`, already differentiated, with convolutions that stay fast inside a loop."""
-    if platform != "cpu":
-        return fn
-    return rewrite(fn, {primitives.conv_general_dilated_p: channels_last})
+    """`fn`, already differentiated, with gradients that are fast inside a loop and outside one."""
+    return _on_cpu(fn, platform, _AFTER_DIFFERENTIATION)
 
 
 def fusable(traced: Traced, platform: str) -> bool:
@@ -30,4 +34,14 @@ def fusable(traced: Traced, platform: str) -> bool:
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """XLA options for compiling a step."""
-    return {}
+    if platform != "cpu":
+        return {}
+    # YNNPACK keeps the reductions. Eigen is faster at convolutions and at narrow matmuls.
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+
+
+def _on_cpu(fn: Callable[P, T], platform: str, rules: Rules) -> Callable[P, T]:
+    # The rules leave sharding to the compiler, which explicit mesh axes do not allow.
+    if platform != "cpu" or jax.sharding.get_abstract_mesh().explicit_axes:
+        return fn
+    return rewrite(fn, rules)
