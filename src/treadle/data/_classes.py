@@ -11,6 +11,11 @@ from treadle.data._tree import Array
 _MAX_CLASSES = 1_000_000
 
 
+def is_withheld(labels: Array) -> bool:
+    """Public test sets keep their answers secret by labelling everything -1."""
+    return labels.dtype.kind == "i" and bool((labels == -1).all())
+
+
 def classes_of(records: Records) -> tuple[str, ...] | None:
     """The data's own class names, else its sorted text labels, else "0" up to its top label."""
     if records.classes is not None or records.labels is None:
@@ -18,20 +23,18 @@ def classes_of(records: Records) -> tuple[str, ...] | None:
     labels = np.delete(records.labels, records.known_damage())
     if labels.dtype.kind == "U":
         return tuple(np.unique(labels).tolist())
-    if not labels.size or labels.max() < 0:
+    if not labels.size or is_withheld(labels):
         return None
     if not records.has_images and (labels.min() < 0 or labels.max() >= _MAX_CLASSES):
         return None
-    return tuple(map(str, range(min(int(labels.max()) + 1, _MAX_CLASSES))))
+    return tuple(map(str, range(min(max(int(labels.max()), 0) + 1, _MAX_CLASSES))))
 
 
 def number_labels(records: Records, classes: Sequence[str] | None) -> Array | None:
     """Each record's position in `classes`, or None if the records are unlabelled."""
     labels = records.labels
-    if labels is None or classes is None:
+    if labels is None or classes is None or is_withheld(labels):
         return None
-    if labels.dtype.kind != "U" and (labels == -1).all():
-        return None  # How public test sets withhold their answers.
     stored, inverse = np.unique(labels, return_inverse=True)
     position = {name: number for number, name in enumerate(classes)}
     if len(position) < len(classes):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.data._records import Damaged
 from treadle.data._tree import Array
@@ -71,7 +71,7 @@ def decode(image: bytes | Array, channels: int, exif: bool = True) -> Array:
             pixels, orientation = _pillow(image, channels)
     except (Damaged, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         found = f"starts with {image[:12]!r}" if image else "is empty"
         raise Damaged(f"it {found}: not a readable {', '.join(_PILLOW_FORMATS)} image") from None
     except Exception as error:  # Pillow's plugins raise almost anything on bad bytes.

@@ -23,6 +23,11 @@ class Fields:
     label: str | None = None
     keep: tuple[str, ...] | None = None
 
+    def label_among(self, stored: Collection[str]) -> str | None:
+        if self.label is not None:
+            return self.label if self.label in stored else None
+        return next(iter(_matching(_LABEL_NAMES, stored)), None)
+
     def rename(
         self,
         stored: Collection[str],
@@ -41,8 +46,7 @@ class Fields:
         named = _matching(_IMAGE_NAMES, stored)
         image = self.image or next(filter(is_image, [*named, *(stored if any_name else ())]), None)
         # Only in image data does "y" or "class" surely mean the label.
-        usual = _matching(_LABEL_NAMES if image else ("label",), stored)
-        label = self.label or next(iter(usual), None)
+        label = self.label_among(stored if image else _matching(("label",), stored)) or self.label
 
         names = {new: old for new, old in (("image", image), ("label", label)) if old is not None}
         for old in stored:

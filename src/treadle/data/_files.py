@@ -55,15 +55,25 @@ def by_split(root: str, files: Sequence[str], open_files: Callable[[list[str]], 
     return {split: functools.partial(open_files, group) for split, group in groups.items()}
 
 
-def list_files(paths: Sequence[PathLike]) -> list[str]:
-    """Every file that the paths and globs name: a list keeps its order, the rest is sorted."""
-    files: list[str] = []
-    for path in (os.path.expanduser(path) for path in paths):
-        matches = [path] if os.path.exists(path) else _matches(path)
-        found = [f for m in matches for f in (_walk(m, ()) if os.path.isdir(m) else [m])]
-        if not found:
-            raise TreadleError(f"{path} is empty. Expected data files or a folder for each class.")
-        files += found
+def expand_ranges(path: str) -> list[str]:
+    """Spells out "shard-{000..009}.tar", as lists of WebDataset shards are written."""
+    found = re.search(r"\{(\d+)\.\.(\d+)\}", path)
+    if found is None or os.path.exists(path):
+        return [path]
+    return [
+        f"{path[: found.start()]}{number:0{len(found[1])}}{rest}"
+        for number in range(int(found[1]), int(found[2]) + 1)
+        for rest in expand_ranges(path[found.end() :])
+    ]
+
+
+def list_files(path: str) -> list[str]:
+    """Every file that a path or glob names, sorted and without the stray ones."""
+    path = os.path.expanduser(path)
+    matches = [path] if os.path.exists(path) else _matches(path)
+    files = [f for m in matches for f in (_walk(m, ()) if os.path.isdir(m) else [m])]
+    if not files:
+        raise TreadleError(f"{path} is empty. Expected data files or a folder for each class.")
     return files
 
 

@@ -190,7 +190,7 @@ class Loader:
         return prefetch(make, map(plan, steps), self._workers)
 
 
-def _checked(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
+def _checked(transforms: Any) -> tuple[Transform, ...]:
     listed = (transforms,) if callable(transforms) else tuple(transforms)
     for transform in listed:
         if not isinstance(transform, Transform):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle._errors import TreadleError, require_count
+from treadle.data._classes import is_withheld
 from treadle.data._decode import decode, with_channels
 from treadle.data._records import Damaged, Records, checksum
 from treadle.data._tree import Array, take
@@ -73,7 +74,7 @@ class Source:
         if isinstance(record, Damaged):
             return Damaged(
                 f"Cannot read {self._records.name(row)}: {record}. "
-                "Repair or remove it, or load the data with skip_damaged=True."
+                "Repair or remove it, or pass skip_damaged=True (--skip-damaged)."
             )
         if self._labels is not None:
             record["label"] = self._labels[row]
@@ -110,7 +111,7 @@ def labels(source: Any) -> Array | None:
     """The label number of every example, or None if there are none. No image is decoded."""
     source = as_source(source)
     found: Array | None = source._records.labels if source._labels is None else source._labels
-    if found is None:
+    if found is None or is_withheld(found):
         return None
     return found.copy() if source._rows is None else found[source._rows]
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,25 @@ from treadle.data.formats._memory import from_columns
 _PIXEL_BYTES = 3 * 32 * 32
 
 
-def claims(file: str) -> bool:
+def claims(file: str, exists: Callable[[str], bool] = os.path.exists) -> bool:
     name = os.path.basename(file)
     if name in ("train.bin", "test.bin"):
-        return Path(file).with_name("fine_label_names.txt").exists()
+        return exists(_names_file(file))
     return re.fullmatch(r"(data_batch_\d+|test_batch)\.bin", name) is not None
 
 
-def find(root: str, files: list[str], fields: Fields) -> Splits:
+def find(
+    root: str,
+    files: list[str],
+    fields: Fields,
+    read: Callable[[str], bytes] = lambda file: Path(file).read_bytes(),
+) -> Splits:
     def open_files(group: list[str]) -> Records:
-        contents = {file: Path(file).read_bytes() for file in group}
-        return from_bytes(contents, _names(group[0]), fields)
+        try:
+            classes = tuple(read(_names_file(group[0])).decode(errors="replace").split())
+        except (FileNotFoundError, KeyError):
+            classes = tuple(map(str, range(10)))
+        return _parse({file: read(file) for file in group}, classes, fields)
 
     return by_split(root, files, open_files)
 
@@ -34,16 +43,12 @@ def _is_hundred(file: str) -> bool:
     return "batch" not in os.path.basename(file)
 
 
-def _names(file: str) -> tuple[str, ...]:
-    names = Path(file).with_name(
-        "fine_label_names.txt" if _is_hundred(file) else "batches.meta.txt"
-    )
-    if names.exists():
-        return tuple(names.read_text(errors="replace").split())
-    return tuple(map(str, range(10)))
+def _names_file(file: str) -> str:
+    name = "fine_label_names.txt" if _is_hundred(file) else "batches.meta.txt"
+    return file.removesuffix(os.path.basename(file)) + name
 
 
-def from_bytes(contents: dict[str, bytes], classes: tuple[str, ...], fields: Fields) -> Records:
+def _parse(contents: dict[str, bytes], classes: tuple[str, ...], fields: Fields) -> Records:
     tables = []
     for file, content in contents.items():
         label_bytes = 2 if _is_hundred(file) else 1

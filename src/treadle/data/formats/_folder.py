@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.data._decode import looks_like_image
 from treadle.data._fields import Fields
-from treadle.data._files import head, split_named, stamp
+from treadle.data._files import head, split_named, split_within, stamp
 from treadle.data._records import Damaged, Records, Splits, checksum, require_record_size, spread
 from treadle.data._tree import Array
 
@@ -42,12 +42,7 @@ class ImageFiles(Records):
         return len(self._files)
 
     def read(self, index: int) -> dict[str, object]:
-        try:
-            with open(self._path(index), "rb", buffering=0) as file:
-                require_record_size(os.fstat(file.fileno()).st_size)
-                content = file.readall()
-        except OSError as error:
-            raise Damaged(str(error.strerror).lower()) from None
+        content = read_image_file(self._path(index))
         return {"image": content, **{name: values[index] for name, values in self._columns.items()}}
 
     def name(self, index: int) -> str:
@@ -70,6 +65,15 @@ class ImageFiles(Records):
         return os.path.join(self._start, self._files[index])
 
 
+def read_image_file(file: str) -> bytes:
+    try:
+        with open(file, "rb", buffering=0) as stream:
+            require_record_size(os.fstat(stream.fileno()).st_size)
+            return stream.readall()
+    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+        raise Damaged(str(error.strerror).lower()) from None
+
+
 def is_image_file(file: str) -> bool:
     return file.lower().endswith(SUFFIXES) or looks_like_image(head(file))
 
@@ -79,6 +83,12 @@ def find(root: str, files: list[str], fields: Fields) -> Splits:
         return ImageFiles([files[row] for row in rows], labels, format="image folder")
 
     return by_folder(folders_of(root, files), fields, open_files, root or "The image list")
+
+
+def has_classes(root: str, files: list[str]) -> bool:
+    """Whether the images are sorted into folders that are more than splits."""
+    folders = set(folders_of(root, files)) if files else set()
+    return len({parts[-1] for parts in folders if parts and not split_within(parts[-1])}) > 1
 
 
 def folders_of(root: str, files: list[str]) -> list[tuple[str, ...]]:

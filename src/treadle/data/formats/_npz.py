@@ -1,8 +1,10 @@
 """NumPy's .npz archives."""
 
 import math
+import tokenize
 import zipfile
 import zlib
+from typing import IO
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from treadle.data._records import Records, Splits
 from treadle.data._tree import Array
 from treadle.data.formats._memory import find_columns, from_columns
 
-_BROKEN = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
+BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError)
 
 
 def find(root: str, files: list[str], fields: Fields) -> Splits:
@@ -39,25 +41,33 @@ def _keys(file: str) -> list[str]:
     try:
         with zipfile.ZipFile(file) as archive:
             return [name.removesuffix(".npy") for name in archive.namelist()]
-    except _BROKEN as error:
+    except BROKEN_ZIP as error:
         raise TreadleError(f"{file} is not a whole .npz file ({error}). Save it again.") from None
 
 
 def _read(file: str, key: str) -> Array:
-    npy = np.lib.format
     try:
         with zipfile.ZipFile(file) as archive, archive.open(f"{key}.npy") as member:
-            old = npy.read_magic(member) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                member
-            )
-            if dtype.hasobject:
-                raise ValueError("it holds pickled objects, which are never loaded")
-            if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
-                raise ValueError(f"it claims the shape {shape}, which is more than it holds")
-            member.seek(0)
-            return npy.read_array(member, allow_pickle=False)
-    except (*_BROKEN, KeyError) as error:
+            return read_npy(member, archive.getinfo(f"{key}.npy").file_size)
+    except (*BROKEN_ZIP, KeyError) as error:
         raise TreadleError(
             f"Cannot read {key!r} in {file}: {error}. Save it again as an array of numbers or text."
         ) from None
+
+
+def read_npy(stream: IO[bytes], size_bytes: int) -> Array:
+    """Raises ValueError for a pickle, and for a false shape before allocating it."""
+    npy = np.lib.format
+    is_old = npy.read_magic(stream) == (1, 0)
+    try:
+        shape, _, dtype = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(
+            stream
+        )
+    except (tokenize.TokenError, SyntaxError, TypeError):
+        raise ValueError("its header is damaged") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded")
+    if math.prod(shape) * dtype.itemsize > size_bytes:
+        raise ValueError(f"it claims the shape {shape}, which is more than it holds")
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)

@@ -1,0 +1,220 @@
+"""LMDB databases of Caffe2 `TensorProtos` or Caffe `Datum` records."""
+
+import array
+import functools
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle._errors import TreadleError, import_extra
+from treadle.data._decode import looks_like_image
+from treadle.data._fields import Fields
+from treadle.data._files import by_split, stamp
+from treadle.data._records import Damaged, Splits, require_record_size
+from treadle.data._tree import Array
+from treadle.data.formats._indexed import Index, IndexedRecords, Scan, index_of
+from treadle.data.formats._protobuf import parser
+
+_PURPOSE = "Reading an LMDB"
+_CAFFE2 = {
+    "TensorProtos": {1: "repeated Tensor tensors"},
+    "Tensor": {
+        1: "repeated int64 dims",
+        2: "int32 data_type",
+        3: "repeated float float32",
+        4: "repeated int32 int32",
+        5: "bytes uint8",
+        6: "repeated bytes strings",
+        9: "repeated double float64",
+        10: "repeated int64 int64",
+    },
+}
+_CAFFE2_DTYPES = {1: "float32", 2: "int32", 10: "int64", 13: "float64"}
+_CAFFE2_BYTE, _CAFFE2_STRING = 3, 4
+_CAFFE = {
+    "Datum": {
+        1: "int32 channels",
+        2: "int32 height",
+        3: "int32 width",
+        4: "bytes data",
+        5: "int32 label",
+        6: "repeated float floats",
+        7: "bool encoded",
+    },
+}
+
+# LMDB forbids opening one database twice in a process, so sources share it.
+_databases: "weakref.WeakValueDictionary[tuple[int, int], _Database]" = (
+    weakref.WeakValueDictionary()
+)
+_opening = threading.Lock()
+
+
+class _Database:
+    def __init__(self, file: str) -> None:
+        lmdb = import_extra("lmdb", extra="lmdb", purpose=_PURPOSE)
+        self.stamp, self.error = stamp([os.path.realpath(file)]), lmdb.Error
+        try:
+            self.environment = lmdb.open(
+                file, subdir=False, readonly=True, lock=False, readahead=False
+            )
+        except lmdb.Error as error:
+            raise TreadleError(
+                f"Cannot open {file} as an LMDB ({error}). Close it elsewhere in this program, "
+                "or copy it again."
+            ) from None
+        # Touching a mapped page past the end of the file would kill the process.
+        pages, page_bytes = (
+            self.environment.info()["last_pgno"] + 1,
+            self.environment.stat()["psize"],
+        )
+        if os.path.getsize(file) < pages * page_bytes:
+            self.environment.close()
+            raise TreadleError(
+                f"{file} is cut short: it should have {pages * page_bytes:,} bytes, but has "
+                f"{os.path.getsize(file):,}. Copy it again."
+            )
+
+
+def _open(file: str) -> _Database:
+    status = os.stat(file)
+    with _opening:
+        database = _databases.get((status.st_dev, status.st_ino))
+        if database is not None and database.stamp != stamp([os.path.realpath(file)]):
+            database.environment.close()
+            database = None
+        _databases[status.st_dev, status.st_ino] = database = database or _Database(file)
+    return database
+
+
+@functools.cache
+def _parsers() -> tuple[Callable[[bytes], Any], ...]:
+    return tuple(parser(m, extra="lmdb", purpose=_PURPOSE) for m in (_CAFFE2, _CAFFE))
+
+
+def find(root: str, files: list[str], fields: Fields) -> Splits:
+    return by_split(root, files, lambda group: LmdbRecords(group, fields))
+
+
+class LmdbRecords(IndexedRecords):
+    format = "LMDB"
+
+    def __init__(self, files: list[str], fields: Fields) -> None:
+        self._databases = [_open(file) for file in files]
+        indexes = [
+            index_of(file, None, functools.partial(_scan, file, database))
+            for file, database in zip(files, self._databases, strict=True)
+        ]
+        self._keys = [(index["keys"].tobytes(), index["key_offsets"].data) for index in indexes]
+        stored = dict.fromkeys(name for index in indexes for name in index["fields"].tolist())
+        self._names = fields.rename(stored, "image".__eq__, files[0])
+        super().__init__(files, indexes, labelled=self._names.get("label") == "label")
+        self.has_images = self._names.get("image") == "image"
+
+    def read_in(self, file: int, position: int) -> dict[str, Any]:
+        (keys, offsets), database = self._keys[file], self._databases[file]
+        try:
+            with database.environment.begin() as transaction:
+                record = _parse(
+                    transaction.get(keys[offsets[position] : offsets[position + 1]], b"")
+                )
+            return {new: record[old] for new, old in self._names.items()}
+        except database.error as error:
+            raise TreadleError(
+                f"{self._files[file]} is damaged, or changed while in use ({error}). Load it again."
+            ) from None
+        except KeyError as error:
+            raise Damaged(f"it has no {error}") from None
+
+
+def _scan(file: str, database: _Database) -> Index:
+    scan, keys, offsets, fields = Scan(), bytearray(), array.array("q", [0]), dict[str, Any]()
+    try:
+        with database.environment.begin(buffers=True) as transaction:
+            for key, value in transaction.cursor():
+                keys += key
+                offsets.append(len(keys))
+                try:
+                    require_record_size(len(value))
+                    record = _parse(content := bytes(value))
+                except Damaged as error:
+                    scan.add_damaged(error)
+                    continue
+                fields.update(record)
+                label = record.get("label")
+                scan.add(content, int(label) if isinstance(label, int | np.integer) else None)
+    except database.error as error:
+        raise TreadleError(f"{file} is damaged ({error}). Copy it again.") from None
+    if not fields:
+        raise TreadleError(
+            f"{file} is an LMDB, but holds no Caffe Datum or Caffe2 TensorProtos records. For "
+            "another layout, give data.Loader an object of yours with __len__ and __getitem__."
+        )
+    return {
+        **scan.index(),
+        "keys": np.frombuffer(keys, np.uint8),
+        "key_offsets": np.array(offsets),
+        "fields": np.array(list(fields)),
+    }
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    caffe2, caffe = _parsers()
+    # Field 1 is a message in TensorProtos and a number in Datum, so their first bytes differ.
+    return _tensors(caffe2(content).tensors) if content[:1] == b"\n" else _datum(caffe(content))
+
+
+def _datum(datum: Any) -> dict[str, Any]:
+    data, shape = datum.data, (datum.channels, datum.height, datum.width)
+    if datum.encoded or (looks_like_image(data) and len(data) != math.prod(shape)):
+        record = {"image": data}
+    elif not data:
+        record = {"data": _shaped(np.array(datum.floats[:], np.float32), shape)}
+    else:
+        record = _pixels(_shaped(np.frombuffer(data, np.uint8), shape).transpose(1, 2, 0))
+    return record | ({"label": datum.label} if datum.HasField("label") else {})
+
+
+def _tensors(tensors: Any) -> dict[str, Any]:
+    first, *others = map(_tensor, tensors)
+    if isinstance(first, bytes):
+        record = {"image": first}
+    elif first.dtype == np.uint8 and first.ndim in (2, 3):
+        planar = first.ndim == 3 and first.shape[2] > 4 and first.shape[0] in (1, 3)
+        record = _pixels(first.transpose(1, 2, 0) if planar else np.atleast_3d(first))
+    else:
+        record = {"data": first}
+    for number, tensor in enumerate(others, 1):
+        record["label" if number == 1 else f"tensor_{number}"] = tensor
+    return record
+
+
+def _tensor(tensor: Any) -> Any:
+    kind = tensor.data_type or 1
+    if kind == _CAFFE2_STRING and len(tensor.strings) == 1:
+        return tensor.strings[0]
+    if kind == _CAFFE2_BYTE:
+        values = np.frombuffer(tensor.uint8, np.uint8)
+    elif kind in _CAFFE2_DTYPES:
+        values = np.array(getattr(tensor, _CAFFE2_DTYPES[kind])[:], _CAFFE2_DTYPES[kind])
+    else:
+        raise Damaged(f"it has a tensor of the unsupported type {kind}")
+    return values[0] if len(values) == 1 else _shaped(values, tuple(tensor.dims) or values.shape)
+
+
+def _shaped(values: Array, shape: tuple[int, ...]) -> Array:
+    if min(shape) < 1 or math.prod(shape) != len(values):
+        raise Damaged(f"it has {len(values)} values for the shape {shape}")
+    return values.reshape(shape)
+
+
+def _pixels(pixels: Array) -> dict[str, Any]:
+    if pixels.shape[2] not in (1, 3):
+        return {"data": pixels.copy()}
+    # Both Caffes store colour in OpenCV's order, BGR.
+    return {"image": pixels[..., ::-1].copy()}
