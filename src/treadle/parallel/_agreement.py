@@ -1,14 +1,18 @@
 """Host-side exchanges between processes. Every process must make the same calls in order."""
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
+from treadle._errors import TreadleError
 from treadle._trees import PyTree
+
+T = TypeVar("T")
 
 
 def is_leader() -> bool:
@@ -27,17 +31,24 @@ def barrier() -> None:
     gather([0])
 
 
-def agree_on_text(text: str) -> str:
-    """The first text that is not empty, in process order."""
+def on_leader(fn: Callable[[], T]) -> T:
+    """Runs `fn` on the leader alone. Every process gets its result, through JSON, or its error."""
     if jax.process_count() == 1:
-        return text
-    encoded = text.encode()
-    lengths = gather([len(encoded)])[:, 0]
-    if not lengths.any():
-        return ""
-    rows = _all_gather(np.frombuffer(encoded.ljust(lengths.max()), np.uint8))
-    first = np.flatnonzero(lengths)[0]
-    return bytes(rows[first, : lengths[first]]).decode()
+        return fn()
+    message = b""
+    if is_leader():
+        try:
+            message = json.dumps({"result": fn()}).encode()
+        except (TreadleError, OSError) as error:
+            message = json.dumps({"error": str(error)}).encode()
+    length = int(gather([len(message)])[0, 0])
+    # Each new length compiles a collective, so lengths are rounded up to few.
+    padded = message.ljust(max(1024, 1 << length.bit_length()))
+    outcome = json.loads(bytes(_all_gather(np.frombuffer(padded, np.uint8))[0]))
+    if "error" in outcome:
+        raise TreadleError(outcome["error"])
+    result: T = outcome["result"]
+    return result
 
 
 def to_host(tree: PyTree) -> PyTree:

@@ -1,7 +1,9 @@
 """Joining the other processes of a job, as its launcher's environment describes them."""
 
 import os
+import signal
 import sys
+import threading
 import zlib
 from collections.abc import Mapping
 from types import TracebackType
@@ -37,6 +39,7 @@ def join_cluster(
     arguments = cluster_arguments(os.environ, coordinator, num_processes, process_id)
     if arguments is None:
         return
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         jax.distributed.initialize(
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
@@ -49,6 +52,8 @@ def join_cluster(
             "Call treadle.join_cluster() before creating any array or model, or set "
             "TREADLE_CLUSTER=none if the processes are separate jobs."
         ) from error
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # JAX has put in a handler that swallows it.
     # A child of this process, such as a data worker, must not try to take its place.
     for name in _VARIABLES:
         os.environ.pop(name, None)

@@ -1,0 +1,53 @@
+"""One compiled step: state, models, the loss contract, metrics and the plugin protocol."""
+
+from treadle.step._confusion import Confusion
+from treadle.step._feed import (
+    Indexed,
+    Placed,
+    indexed_batches,
+    is_indexed,
+    iterable_batches,
+)
+from treadle.step._fused import Fused
+from treadle.step._loss import Loss, Weighted
+from treadle.step._metrics import Count, Latest, Mean, Metric, Metrics
+from treadle.step._models import Stateful, linen
+from treadle.step._plugin import Plugin, Stage, Work
+from treadle.step._rewrites import autocast
+from treadle.step._setup import open_model
+from treadle.step._state import EVALUATION_PARAMS, State, batch_size_so_far, steps_done
+from treadle.step._step import Step, check_alive
+from treadle.step._tally import Rows, Tally, stack_rows
+
+__all__ = [
+    "EVALUATION_PARAMS",
+    "Confusion",
+    "Count",
+    "Fused",
+    "Indexed",
+    "Latest",
+    "Loss",
+    "Mean",
+    "Metric",
+    "Metrics",
+    "Placed",
+    "Plugin",
+    "Rows",
+    "Stage",
+    "State",
+    "Stateful",
+    "Step",
+    "Tally",
+    "Weighted",
+    "Work",
+    "autocast",
+    "batch_size_so_far",
+    "check_alive",
+    "indexed_batches",
+    "is_indexed",
+    "iterable_batches",
+    "linen",
+    "open_model",
+    "stack_rows",
+    "steps_done",
+]

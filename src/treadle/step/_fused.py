@@ -1,0 +1,111 @@
+"""Many steps in one dispatch, over data that lives on the devices."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle._trees import PyTree
+from treadle.step._feed import Indexed, full_batch_size, padded_size, place_global, take_apart
+from treadle.step._metrics import Metrics
+from treadle.step._programs import Programs
+from treadle.step._rewrites import fusable
+from treadle.step._state import State, steps_done, with_known_counts
+from treadle.step._tally import Rows, stack_rows
+
+_MAX_DATA_BYTES = 2**29
+_MAX_CHUNK_BYTES = 2**20
+_MAX_CHUNK_STEPS = 256
+
+
+class Fused:
+    """Runs a chunk of steps as a loop whose trip count is an argument.
+
+    One program serves every length of chunk, so timing never changes the bits.
+    """
+
+    def __init__(self, programs: Programs, data: Indexed, arrays: PyTree, metrics: Metrics) -> None:
+        self._programs, self._data, self._host_arrays = programs, data, arrays
+        self._metrics = metrics
+        self._size = full_batch_size(data)
+        self._positions = np.arange(padded_size(programs.layout, self._size), dtype=np.int32)
+        step_bytes = _bytes(metrics) + self._positions.nbytes
+        self._capacity = max(1, min(_MAX_CHUNK_STEPS, _MAX_CHUNK_BYTES // step_bytes))
+        self._arrays = jax.device_put(arrays, programs.layout.replicated)
+        self._chunk = programs.jit_training(self._fused_steps)
+
+    @classmethod
+    def if_possible(cls, programs: Programs, state: State, data: Indexed) -> "Fused | None":
+        """Decides from the data's size and the traced step, never from a stopwatch."""
+        layout = programs.layout
+        if jax.process_count() > 1 or jax.config.values["jax_disable_jit"] or data.arrays is None:
+            return None
+        arrays, flags, _ = take_apart(data.arrays)
+        copies = layout.mesh.size if layout.platform == "cpu" else 1
+        if flags is not None or _bytes(arrays) * copies > _MAX_DATA_BYTES:
+            return None
+        first = place_global(layout, jax.tree.map(lambda x: x[data.indices(0)], arrays), 0)
+        with jax.set_mesh(layout.mesh):
+            traced = programs.pure_step.trace(state, first.batch, first.valid)
+        metrics = traced.out_info[1]
+        always_padded = first.size != len(first.valid)
+        if not fusable(traced.jaxpr, layout.platform) or (
+            always_padded and not metrics.per_example
+        ):
+            return None
+        programs.warn_of_copies(state, first.size, len(first.valid))
+        return cls(programs, data, arrays, metrics)
+
+    def advance(self, state: State, limit: int) -> tuple[State, Rows]:
+        """Runs between one and `limit` steps, and returns each step's metrics."""
+        start = steps_done(state)
+        indices = np.zeros((self._capacity, len(self._positions)), np.int32)
+        counts = np.zeros(self._capacity, np.int32)
+        steps = 0
+        for step in range(start, start + min(limit, self._capacity)):
+            ids = self._data.indices(step)
+            if len(ids) == len(self._positions):
+                indices[steps] = ids
+            elif self._metrics.per_example:
+                indices[steps] = ids[self._positions % len(ids)]
+            elif steps:
+                break
+            else:
+                return self._run_unpadded(state, ids)
+            counts[steps] = len(ids)
+            steps += 1
+        with jax.set_mesh(self._programs.layout.mesh):
+            state, totals = self._chunk(state, self._arrays, indices, counts, np.int32(steps))
+        rows = jax.tree.map(lambda series: np.asarray(series)[:steps], totals)
+        return with_known_counts(state, start + steps, self._size), rows
+
+    def _run_unpadded(self, state: State, ids: Any) -> tuple[State, Rows]:
+        batch = jax.tree.map(lambda x: x[ids], self._host_arrays)
+        placed = place_global(self._programs.layout, batch, self._size)
+        state, metrics = self._programs.train(state, placed)
+        return state, stack_rows([metrics.totals])
+
+    def _fused_steps(
+        self, state: State, arrays: PyTree, indices: jax.Array, counts: jax.Array, steps: jax.Array
+    ) -> tuple[State, Rows]:
+        sharding = self._programs.layout.batch_sharding(len(self._positions))
+
+        def one_step(i: jax.Array, carry: tuple[State, Rows]) -> tuple[State, Rows]:
+            state, rows = carry
+            batch = jax.tree.map(lambda x: x.at[indices[i]].get(mode="promise_in_bounds"), arrays)
+            valid = jnp.arange(len(self._positions), dtype=jnp.int32) < counts[i]
+            batch, valid = jax.lax.with_sharding_constraint((batch, valid), sharding)
+            state, metrics = self._programs.pure_step(state, batch, valid)
+            return state, jax.tree.map(lambda all, new: all.at[i].set(new), rows, metrics.totals)
+
+        rows = jax.tree.map(
+            lambda x: jnp.zeros((self._capacity, *x.shape), x.dtype), self._metrics.totals
+        )
+        state, rows = jax.lax.fori_loop(0, steps, one_step, (state, rows))
+        return dataclasses.replace(state, batch_size=jnp.int32(self._size)), rows
+
+
+def _bytes(tree: PyTree) -> int:
+    return sum(int(np.prod(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -1,0 +1,54 @@
+"""One small protocol over the ways that JAX libraries hold a model."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+from jax.sharding import PartitionSpec
+
+from treadle._errors import TreadleError
+from treadle._trees import PyTree
+from treadle.step._models._linen import Linen, LinenAdapter, linen
+from treadle.step._models._nnx import NnxAdapter
+from treadle.step._models._pytree import PytreeAdapter, Stateful
+
+__all__ = ["Adapter", "Stateful", "adapt", "is_factory", "linen"]
+
+
+class Adapter(Protocol):
+    """Takes a model apart and puts it together again. It holds no arrays itself."""
+
+    specs: Mapping[str, PartitionSpec]  # those that the model declares, by parameter path
+    statistics_frozen: bool  # whether it has BatchNorm layers, all handed over in evaluation mode
+
+    def split(self, model: Any) -> tuple[PyTree, PyTree]:
+        """The model's parameters, and its other state."""
+
+    def build(self, params: PyTree, state: PyTree, *, key: jax.Array, training: bool) -> Any:
+        """A new model, which the caller may mutate, drawing its randomness from `key`."""
+
+
+def adapt(model: Any) -> Adapter:
+    """The adapter for `model`."""
+    if isinstance(model, Linen):
+        return LinenAdapter(model)
+    if _holds(model, "flax.linen") or any(isinstance(x, Linen) for x in jax.tree.leaves(model)):
+        raise TreadleError("Pass a Linen model as one treadle.linen(module, variables).")
+    if _holds(model, "flax.nnx"):
+        return NnxAdapter(model)
+    return PytreeAdapter(model, equinox=_holds(model, "equinox"))
+
+
+def is_factory(model: Any) -> bool:
+    """Whether `model` is a function that makes a model, rather than a model."""
+    return inspect.isroutine(model) or inspect.isclass(model) or type(model) is functools.partial
+
+
+def _holds(model: Any, library: str) -> bool:
+    # A library that was never imported cannot have made the model, so this imports none.
+    module: Any = getattr(sys.modules.get(library), "Module", ())
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, module))
+    return any(isinstance(node, module) for node in nodes)

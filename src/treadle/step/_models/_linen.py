@@ -1,0 +1,74 @@
+"""Flax Linen modules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from treadle._errors import TreadleError
+from treadle._trees import PyTree, path_name
+
+
+class Linen:
+    """A Linen module with its variables. Calling it applies the module.
+
+    In training it supplies the random streams, and keeps what the call wrote to collections
+    such as `batch_stats`. Tell the module which mode it is in as you always do, from the loss's
+    `training` keyword.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        variables: Mapping[str, PyTree],
+        key: jax.Array | None = None,
+        training: bool = False,
+    ) -> None:
+        self.module = module
+        self.variables = dict(variables)
+        self._key = key
+        self._training = training
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._key is not None and "rngs" not in kwargs:
+            # Linen draws from "params" for any stream that it was not given.
+            self._key, params, dropout = jax.random.split(self._key, 3)
+            kwargs["rngs"] = {"params": params, "dropout": dropout}
+        mutable = [name for name in self.variables if name != "params" and self._training]
+        outputs, written = self.module.apply(self.variables, *args, mutable=mutable, **kwargs)
+        self.variables.update(written)
+        return outputs
+
+
+def linen(module: Any, variables: Mapping[str, PyTree]) -> Linen:
+    """Pairs a Linen module with what `module.init` returned, to be used as a model."""
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise TreadleError(
+            "treadle.linen needs all that module.init returned, a dict with the key 'params'. "
+            "If you have only the parameters, pass {'params': params}."
+        )
+    return Linen(module, variables)
+
+
+class LinenAdapter:
+    """The `params` collection is the parameters, and every other collection is state."""
+
+    statistics_frozen = False
+
+    def __init__(self, model: Linen) -> None:
+        from flax import linen as nn
+
+        self._module = model.module
+        specs = nn.get_partition_spec(model.variables["params"])
+        leaves = jax.tree.leaves_with_path(specs, is_leaf=lambda x: isinstance(x, PartitionSpec))
+        self.specs: Any = {path_name(path): spec for path, spec in leaves}
+
+    def split(self, model: Linen) -> tuple[PyTree, PyTree]:
+        from flax.core import meta, unfreeze
+
+        variables = meta.unbox(unfreeze(dict(model.variables)))
+        return variables.pop("params"), variables
+
+    def build(self, params: PyTree, state: PyTree, *, key: jax.Array, training: bool) -> Linen:
+        return Linen(self._module, {"params": params, **state}, key, training)

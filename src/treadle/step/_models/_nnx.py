@@ -1,0 +1,71 @@
+"""Flax NNX modules, alone or in a dict, list or tuple."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from treadle._trees import PyTree, path_name
+
+
+class NnxAdapter:
+    """Parameters and other variables become plain nested dicts of arrays.
+
+    Random streams are not state: they are keyed afresh at each step.
+    """
+
+    def __init__(self, model: Any) -> None:
+        from flax import nnx
+
+        training, evaluating = nnx.clone(model), nnx.clone(model)
+        self.statistics_frozen = _start_training(training)
+        for module in _outermost_modules(evaluating):
+            module.eval()
+        self._graphs = {True: nnx.graphdef(training), False: nnx.graphdef(evaluating)}
+        _, params, random, rest = nnx.split(model, nnx.Param, nnx.RngState, ...)
+        self._structures = jax.tree.structure(params), jax.tree.structure(rest)
+        self._random = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), random)
+        specs = nnx.to_pure_dict(nnx.get_partition_spec(params))
+        leaves = jax.tree.leaves_with_path(specs, is_leaf=lambda x: isinstance(x, PartitionSpec))
+        self.specs: Any = {path_name(path): spec for path, spec in leaves}
+
+    def split(self, model: Any) -> tuple[PyTree, PyTree]:
+        from flax import nnx
+
+        _, params, _, rest = nnx.split(model, nnx.Param, nnx.RngState, ...)
+        return nnx.to_pure_dict(params), nnx.to_pure_dict(rest)
+
+    def build(self, params: PyTree, state: PyTree, *, key: jax.Array, training: bool) -> Any:
+        from flax import nnx
+
+        shapes, structure = jax.tree.flatten(self._random)
+        random = structure.unflatten(
+            jax.random.split(jax.random.fold_in(key, i), like.shape)
+            if jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
+            else jnp.zeros(like.shape, like.dtype)
+            for i, like in enumerate(shapes)
+        )
+        params = self._structures[0].unflatten(jax.tree.leaves(params))
+        state = self._structures[1].unflatten(jax.tree.leaves(state))
+        return nnx.merge(self._graphs[training], params, random, state, copy=True)
+
+
+def _outermost_modules(model: Any) -> list[Any]:
+    from flax import nnx
+
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module))
+    return [node for node in nodes if isinstance(node, nnx.Module)]
+
+
+def _start_training(model: Any) -> bool:
+    """Switches to training, but leaves a frozen BatchNorm frozen. Says whether they all are."""
+    from flax import nnx
+
+    norms = [node for _, node in nnx.iter_graph(model) if hasattr(node, "use_running_average")]
+    frozen = [norm for norm in norms if norm.use_running_average]
+    for module in _outermost_modules(model):
+        module.train()
+    for norm in frozen:
+        norm.use_running_average = True
+    return bool(norms) and len(frozen) == len(norms)

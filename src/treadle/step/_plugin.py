@@ -1,0 +1,211 @@
+"""The plugin protocol: every stage of a step is a function from `Work` to `Work`."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from treadle._errors import TreadleError
+from treadle._trees import PyTree
+from treadle.step._loss import total_of
+from treadle.step._metrics import Metric
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """One step in progress. Each stage fills in more of it.
+
+    Attributes:
+        training: False in evaluation and prediction, which end at the loss or before it.
+        step: How many steps came before this one.
+        key: This step's random key. Use `key_for`.
+        params: All the parameters; the `update` stage replaces them.
+        model_state: The model's other arrays; the `loss` stage replaces them.
+        plugin_state: Each plugin's state. Use `state_of` and `with_state`.
+        batch: The batch, padded.
+        valid: A flag per row of the batch, False for padding.
+        opt_state: The optimizer's state, in the `update` stage only.
+        inputs: The `(args, kwargs)` of the model call, in the `call` stage only.
+        outputs: What the model call returned, likewise.
+        loss: From the `loss` stage: the scalar to differentiate, a mean over the valid rows.
+        weight: The total weight behind that mean.
+        loss_scale: What the backward pass is scaled by. `grads` are already unscaled.
+        grads: From the `gradients` stage: shaped like `params`, with None at frozen leaves.
+        metrics: This step's totals so far. Use `report`.
+        vetoes: Each plugin's objection to the update. Use `veto`.
+        per_example: False if the loss returned a scalar, so that it cannot run on padding.
+    """
+
+    training: bool = dataclasses.field(metadata={"static": True})
+    step: jax.Array
+    key: jax.Array
+    params: PyTree
+    model_state: PyTree
+    plugin_state: dict[str, PyTree]
+    batch: PyTree
+    valid: jax.Array
+    opt_state: PyTree = None
+    inputs: Any = None
+    outputs: Any = None
+    loss: Any = None
+    weight: Any = None
+    loss_scale: Any = None
+    grads: PyTree = None
+    metrics: dict[str, Metric] = dataclasses.field(default_factory=dict)
+    vetoes: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    per_example: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def key_for(self, plugin: "Plugin") -> jax.Array:
+        """A random key that belongs to `plugin` and to this step."""
+        return jax.random.fold_in(self.key, np.uint32(zlib.crc32(plugin.name.encode())))
+
+    def state_of(self, plugin: "Plugin") -> PyTree:
+        """The state that `plugin.init` began."""
+        return self.plugin_state[plugin.name]
+
+    def with_state(self, plugin: "Plugin", state: PyTree) -> Self:
+        """Replaces the plugin's state, which must keep its structure."""
+        return self.replace(plugin_state={**self.plugin_state, plugin.name: state})
+
+    def report(self, **values: Any) -> Self:
+        """Adds metrics: scalars, or anything that a loss may return as one."""
+        metrics = dict(self.metrics)
+        for name, value in values.items():
+            total = total_of(name, value, self.valid)
+            metrics[name] = metrics[name].merge(total) if name in metrics else total
+        return self.replace(metrics=metrics)
+
+    def veto(self, plugin: "Plugin", condition: ArrayLike) -> Self:
+        """Skips the step if `condition` holds. All state but the objector's own rolls back."""
+        objects = jnp.logical_or(self.vetoes.get(plugin.name, False), condition)
+        return self.replace(vetoes={**self.vetoes, plugin.name: objects})
+
+
+Stage: TypeAlias = Callable[[Work], Work]
+
+
+class Plugin:
+    """Changes the compiled step by wrapping any of its stages.
+
+    A stage's hook takes the rest of that stage as `inner`, and may act before it, after it, or
+    call it several times. Hooks are traced, so they must be pure.
+
+    Attributes:
+        place: Plugins nest by this number, the lowest outermost, and then by name.
+        conflicts: The names of plugins that this one cannot work with.
+    """
+
+    place: float = 500
+    conflicts: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """Unique in a step, and the key of the plugin's state. By default, the class's name."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def settings(self) -> dict[str, Any] | None:
+        """What must stay the same for a run to resume; None if the plugin may come and go.
+
+        By default, the attributes that are named after the constructor's arguments.
+        """
+        names = inspect.signature(type(self)).parameters
+        return {name: _plain(getattr(self, name)) for name in names if hasattr(self, name)}
+
+    def frozen(self, paths: Sequence[str]) -> Iterable[str]:
+        """Which of the parameters' paths must not be trained."""
+        return ()
+
+    def init(self, params: PyTree) -> PyTree:
+        """The plugin's first state, if any, given the trained parameters (None where frozen).
+
+        A dict with the key `evaluation_params` supplies those for evaluation and export.
+        """
+        return None
+
+    def batch(self, inner: Stage, work: Work) -> Work:
+        """Prepares `work.batch`."""
+        return inner(work)
+
+    def call(self, inner: Stage, work: Work) -> Work:
+        """Turns `work.inputs` into `work.outputs`, each time the loss calls the model."""
+        return inner(work)
+
+    def loss(self, inner: Stage, work: Work) -> Work:
+        """Computes `work.loss` and the metrics. Training differentiates this stage."""
+        return inner(work)
+
+    def gradients(self, inner: Stage, work: Work) -> Work:
+        """Computes `work.grads`, by way of the `loss` stage."""
+        return inner(work)
+
+    def update(self, inner: Stage, work: Work) -> Work:
+        """Applies the optimizer to `work.params` and `work.opt_state`."""
+        return inner(work)
+
+
+def arrange(plugins: Iterable[Plugin]) -> tuple[Plugin, ...]:
+    """The plugins from outermost to innermost, if they can work together."""
+    by_name: dict[str, Plugin] = {}
+    for plugin in plugins:
+        if not isinstance(plugin, Plugin):
+            raise TreadleError(f"Expected an instance of treadle.Plugin, got {plugin!r}.")
+        if plugin.name in by_name:
+            raise TreadleError(
+                f"{type(plugin).__name__} is listed twice (as {plugin.name!r}). Keep one, or give "
+                "them different names."
+            )
+        by_name[plugin.name] = plugin
+    for name, plugin in by_name.items():
+        if others := [other for other in plugin.conflicts if other in by_name]:
+            raise TreadleError(f"The plugins {name!r} and {others[0]!r} conflict. Remove one.")
+    return tuple(sorted(by_name.values(), key=lambda plugin: (plugin.place, plugin.name)))
+
+
+def wrappers(plugins: Sequence[Plugin], stage: str) -> list[Plugin]:
+    """The plugins that have a hook for `stage`."""
+    return [p for p in plugins if getattr(type(p), stage) is not getattr(Plugin, stage)]
+
+
+def nest(plugins: Sequence[Plugin], stage: str, core: Stage) -> Stage:
+    """`core` inside every plugin's hook for `stage`."""
+    for plugin in reversed(wrappers(plugins, stage)):
+        core = functools.partial(_run_hook, plugin, stage, core)
+    return core
+
+
+def _run_hook(plugin: Plugin, stage: str, inner: Stage, work: Work) -> Work:
+    result = getattr(plugin, stage)(inner, work)
+    if not isinstance(result, Work):
+        raise TreadleError(
+            f"{type(plugin).__name__}.{stage} must return the Work, as `inner(work)` does; "
+            f"it returned {type(result).__name__}."
+        )
+    return result
+
+
+def _plain(value: Any) -> Any:
+    """`value` as JSON that is the same in every process, so without memory addresses."""
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.tolist() if value.size <= 64 else f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, re.Pattern | np.dtype):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)

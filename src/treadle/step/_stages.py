@@ -1,0 +1,225 @@
+"""The four stages as pure functions: batch, loss, gradients, update."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from treadle._errors import TreadleError
+from treadle._trees import PyTree, map_named, named_leaves, overlay
+from treadle.step._call import watch_calls
+from treadle.step._loss import Loss, declared_keywords, is_per_example, mean_of, total_of, unpack
+from treadle.step._metrics import Count, Latest, Metric, Metrics
+from treadle.step._models import Adapter
+from treadle.step._plugin import Plugin, Work, nest
+from treadle.step._rewrites import faster, loop_safe
+from treadle.step._state import State
+
+_MODEL_KEY, _LOSS_KEY = range(2)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stages:
+    """A training step, before anything about devices or compilation.
+
+    Attributes:
+        frozen: The paths of the parameters that are not trained.
+        platform: The back end to rewrite the traced loss for, or None to leave it alone.
+    """
+
+    adapter: Adapter
+    optimizer: optax.GradientTransformation
+    loss: Loss
+    plugins: tuple[Plugin, ...]
+    frozen: frozenset[str]
+    seed: int
+    platform: str | None
+
+    def init(self, params: PyTree, model_state: PyTree) -> State:
+        # Naming each dtype drops weak types, which would change after one step and recompile.
+        params, model_state = jax.tree.map(_strong_copy, (params, model_state))
+        trained = self._trained(params)
+        owned = {plugin.name: plugin.init(trained) for plugin in self.plugins}
+        owned = {name: state for name, state in owned.items() if state is not None}
+        opt_state, owned = jax.tree.map(_strong_copy, (self.optimizer.init(trained), owned))
+        return State(jnp.int32(0), params, model_state, opt_state, owned, jnp.int32(0))
+
+    def train(self, state: State, batch: PyTree, valid: jax.Array) -> tuple[State, Metrics]:
+        whole: Callable[..., tuple[State, Metrics]] = self._rewritten(loop_safe, self._train)
+        return whole(state, batch, valid)
+
+    def evaluate(self, state: State, batch: PyTree, valid: jax.Array, index: jax.Array) -> Metrics:
+        work = self._differentiable_loss(self._start(state, batch, valid, index, training=False))
+        return Metrics({**work.metrics, "count": Count(valid.sum())}, work.per_example)
+
+    def predict(
+        self, state: State, batch: PyTree, valid: jax.Array, index: jax.Array, fn: Loss
+    ) -> PyTree:
+        def run(work: Work) -> PyTree:
+            return self._apply(fn, work)[0]
+
+        work = self._start(state, batch, valid, index, training=False)
+        return self._rewritten(faster, run)(work)
+
+    def _train(self, state: State, batch: PyTree, valid: jax.Array) -> tuple[State, Metrics]:
+        work = self._start(state, batch, valid, state.step, training=True)
+        work = nest(self.plugins, "gradients", self._gradients)(work)
+        work = nest(self.plugins, "update", self._update)(work.replace(opt_state=state.opt_state))
+        new = {
+            name: _like(name, getattr(work, name), getattr(state, name))
+            for name in ("params", "model_state", "opt_state", "plugin_state")
+        }
+        totals = {**work.metrics, **_learning_rates(work.opt_state), "count": Count(valid.sum())}
+        if work.vetoes:
+            skipped = functools.reduce(operator.or_, work.vetoes.values())
+            new = _rolled_back(new, state, skipped, work.vetoes)
+            totals["skipped"] = Count(skipped.astype(jnp.int32))
+        state = dataclasses.replace(state, step=state.step + 1, **new)
+        return state, Metrics(totals, work.per_example)
+
+    def _start(
+        self, state: State, batch: PyTree, valid: jax.Array, index: jax.Array, *, training: bool
+    ) -> Work:
+        """Runs the batch stage."""
+        stream = jax.random.fold_in(jax.random.key(self.seed), int(training))
+        work = Work(
+            training=training,
+            step=state.step,
+            key=jax.random.fold_in(stream, index),
+            params=state.params if training else state.evaluation_params,
+            model_state=state.model_state,
+            plugin_state=state.plugin_state,
+            batch=batch,
+            valid=valid,
+        )
+        return nest(self.plugins, "batch", lambda work: work)(work)
+
+    def _apply(self, fn: Loss, work: Work) -> tuple[Any, Any, Work]:
+        """Calls `fn(model, batch)`. Returns its result, the model and the work after the call."""
+        key = jax.random.fold_in(work.key, _MODEL_KEY)
+        model = self.adapter.build(work.params, work.model_state, key=key, training=work.training)
+        offered = {
+            "key": jax.random.fold_in(work.key, _LOSS_KEY),
+            "step": work.step,
+            "training": work.training,
+        }
+        keywords = {name: offered[name] for name in declared_keywords(fn)}
+        returned, work = watch_calls(
+            self.plugins, model, work, lambda: fn(model, work.batch, **keywords)
+        )
+        return returned, model, work
+
+    def _loss(self, work: Work) -> Work:
+        returned, model, work = self._apply(self.loss, work)
+        values = unpack(returned)
+        mean = mean_of("loss", values["loss"], work.valid)
+        totals = {n: total_of(n, v, work.valid) for n, v in values.items() if n != "loss"}
+        if shared := totals.keys() & work.metrics.keys():
+            raise TreadleError(f"The loss and a plugin both report {min(shared)!r}. Rename one.")
+        if work.training:
+            # Going by path leaves out whatever the call added to the model, such as sown values.
+            written = named_leaves(self.adapter.split(model)[1])
+            kept = map_named(lambda path, old: written.get(path, old), work.model_state)
+            work = work.replace(model_state=_like("model_state", kept, work.model_state))
+        return work.replace(
+            loss=mean.weighted_sum / jnp.where(mean.weight == 0, 1, mean.weight),
+            weight=mean.weight,
+            metrics={**work.metrics, **totals, "loss": mean},
+            per_example=all(map(is_per_example, values.values())),
+        )
+
+    def _differentiable_loss(self, work: Work) -> Work:
+        done: Work = self._rewritten(faster, nest(self.plugins, "loss", self._loss))(work)
+        return done
+
+    def _gradients(self, work: Work) -> Work:
+        scale = work.loss_scale
+
+        def objective(trained: PyTree) -> tuple[jax.Array, Work]:
+            done = self._differentiable_loss(work.replace(params=overlay(trained, work.params)))
+            return done.loss if scale is None else done.loss * scale.astype(done.loss.dtype), done
+
+        grads, done = jax.grad(objective, has_aux=True)(self._trained(work.params))
+        if scale is not None:
+            grads = jax.tree.map(lambda grad: (grad / scale).astype(grad.dtype), grads)
+        return done.replace(params=work.params, grads=grads)
+
+    def _update(self, work: Work) -> Work:
+        trained = self._trained(work.params)
+        # Optimizers such as reduce_on_plateau take the loss; this wrapper lets the rest ignore it.
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        updates, opt_state = optimizer.update(work.grads, work.opt_state, trained, value=work.loss)
+        params = overlay(optax.apply_updates(trained, updates), work.params)
+        return work.replace(params=params, opt_state=opt_state)
+
+    def _trained(self, params: PyTree) -> PyTree:
+        return map_named(lambda path, leaf: None if path in self.frozen else leaf, params)
+
+    def _rewritten(self, rewrite: Callable[..., Any], fn: Callable[..., Any]) -> Any:
+        # Rewriting traces, which would take concrete values away from someone debugging.
+        if self.platform is None or jax.config.values["jax_disable_jit"]:
+            return fn
+        return rewrite(fn, self.platform)
+
+
+def _strong_copy(leaf: Any) -> jax.Array:
+    array = jnp.asarray(leaf)
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return array.copy()
+    return jnp.array(array, array.dtype)
+
+
+def _like(what: str, new: PyTree, old: PyTree) -> PyTree:
+    """`new` in the dtypes of `old`, so that state never drifts to another type."""
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        raise TreadleError(
+            f"The step changed the structure of {what}, from {jax.tree.structure(old)} to "
+            f"{jax.tree.structure(new)}. State must be complete from the start."
+        )
+
+    def cast(path: str, before: jax.Array) -> jax.Array:
+        after = jnp.asarray(leaves[path])
+        if after.shape != before.shape:
+            raise TreadleError(
+                f"The step changed the shape of {what}/{path} from {before.shape} to "
+                f"{after.shape}. State must keep its shape."
+            )
+        is_key = jnp.issubdtype(before.dtype, jax.dtypes.prng_key)
+        return after if is_key else jax.lax.convert_element_type(after, before.dtype)
+
+    leaves = named_leaves(new)
+    return map_named(cast, old)
+
+
+def _rolled_back(
+    new: dict[str, PyTree], old: State, skipped: jax.Array, vetoes: dict[str, jax.Array]
+) -> dict[str, PyTree]:
+    def undo(condition: jax.Array, before: PyTree, after: PyTree) -> PyTree:
+        return jax.tree.map(functools.partial(jax.lax.select, condition), before, after)
+
+    kept = {
+        n: undo(skipped, getattr(old, n), tree) for n, tree in new.items() if n != "plugin_state"
+    }
+    kept["plugin_state"] = {
+        name: undo(skipped & ~vetoes.get(name, jnp.bool(False)), old.plugin_state[name], tree)
+        for name, tree in new["plugin_state"].items()
+    }
+    return kept
+
+
+def _learning_rates(opt_state: PyTree) -> dict[str, Metric]:
+    """The rates that `optax.inject_hyperparams` exposes, named apart if there are several."""
+    leaves = named_leaves(opt_state)
+    paths = [path for path in leaves if path.endswith("hyperparams/learning_rate")]
+    if len(paths) == 1:
+        return {"learning_rate": Latest(leaves[paths[0]])}
+    rates: dict[str, Metric] = {}
+    for path in paths:
+        owner = [part for part in path.split("/")[:-2] if not part.startswith("inner_state")]
+        rates["/".join(["learning_rate", *owner])] = Latest(leaves[path])
+    return rates

@@ -1,0 +1,75 @@
+"""Everything that training changes, as one pytree."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from treadle._errors import TreadleError
+from treadle._trees import PyTree, overlay
+
+EVALUATION_PARAMS = "evaluation_params"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """The arrays of a training run. Randomness and data position follow from `step`.
+
+    Attributes:
+        step: How many batches have been consumed.
+        params: The model's parameters, frozen ones included.
+        model_state: Its other arrays, such as BatchNorm's statistics.
+        opt_state: The optimizer's state.
+        plugin_state: The state of each plugin that has any, by the plugin's name.
+        batch_size: The largest batch so far, which short ones are padded to. It is kept here so
+            that a run resumed just before a short batch pads it as the unbroken run would.
+    """
+
+    step: jax.Array
+    params: PyTree
+    model_state: PyTree
+    opt_state: PyTree
+    plugin_state: dict[str, PyTree]
+    batch_size: jax.Array
+
+    @property
+    def evaluation_params(self) -> PyTree:
+        """The parameters to evaluate and export: a plugin's, such as EMA's, or else `params`."""
+        for held in self.plugin_state.values():
+            if supplies_params(held):
+                supplied = overlay(held[EVALUATION_PARAMS], self.params)
+                return jax.tree.map(lambda new, old: new.astype(old.dtype), supplied, self.params)
+        return self.params
+
+    @functools.cached_property
+    def _counts(self) -> tuple[int, int]:
+        return int(self.step), int(self.batch_size)
+
+
+def supplies_params(plugin_state: PyTree) -> bool:
+    """Whether a plugin's state holds the parameters used for evaluation."""
+    return isinstance(plugin_state, Mapping) and EVALUATION_PARAMS in plugin_state
+
+
+def steps_done(state: Any) -> int:
+    """`int(state.step)`, without waiting for the device where the host already knows it."""
+    if isinstance(state, State):
+        return state._counts[0]
+    step = state.get("step") if isinstance(state, Mapping) else getattr(state, "step", None)
+    if step is None:
+        raise TreadleError(f"Expected a state with a `step`, got {type(state).__name__}.")
+    return int(step)
+
+
+def batch_size_so_far(state: State) -> int:
+    """`int(state.batch_size)`, likewise without waiting."""
+    return state._counts[1]
+
+
+def with_known_counts(state: State, step: int, batch_size: int) -> State:
+    """Notes what `step` and `batch_size` will hold once the device has computed them."""
+    vars(state)["_counts"] = (step, batch_size)
+    return state

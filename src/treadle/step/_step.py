@@ -1,0 +1,201 @@
+"""`Step`: a model, an optimizer, a loss and plugins, compiled for a layout."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from treadle._errors import TreadleError, require_count
+from treadle._trees import PyTree, named_leaves
+from treadle.parallel import Layout, to_host
+from treadle.step._compilation_cache import use_compilation_cache
+from treadle.step._feed import is_indexed, one_pass, place_global, take_apart
+from treadle.step._loss import Loss, declared_keywords
+from treadle.step._metrics import Metrics
+from treadle.step._plugin import Plugin, arrange
+from treadle.step._programs import Programs
+from treadle.step._setup import frozen_paths, open_model, state_shardings
+from treadle.step._stages import Stages
+from treadle.step._state import State, batch_size_so_far, supplies_params
+from treadle.step._summary import summarize
+from treadle.step._tally import Tally, stack_rows
+
+_FETCH_EVERY_BATCHES = 64
+
+
+class Step:
+    """One compiled training step: `state, metrics = step(state, batch)`.
+
+    Args:
+        model: An NNX or Equinox module, `treadle.linen(...)`, a pytree of arrays, or a function
+            of no arguments that makes one, which is then initialised already sharded. Your own
+            object is never changed.
+        optimizer: An Optax optimizer.
+        loss: `loss(model, batch)`, returning per-example losses or `(losses, metrics)`. It may
+            also declare the keywords `key`, `step` and `training`.
+        plugins: In any order.
+        layout: By default, data parallelism over every device.
+        seed: The source of dropout's and the plugins' randomness.
+        donate: Whether a call reuses the memory of the state that it is given.
+        rewrites: Whether to replace operations that the back end runs badly with equal ones.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: optax.GradientTransformation,
+        loss: Loss,
+        *,
+        plugins: Iterable[Plugin] = (),
+        layout: Layout | None = None,
+        seed: int = 0,
+        donate: bool = True,
+        rewrites: bool = True,
+    ) -> None:
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise TreadleError(
+                f"Expected an optimizer such as optax.adam(1e-3), got {optimizer!r}."
+            )
+        declared_keywords(loss)
+        self.layout = layout or Layout()
+        self.plugins = arrange(plugins)
+        use_compilation_cache()
+        with jax.set_mesh(self.layout.mesh):
+            adapter, self._initial, shapes = open_model(model, self.plugins)
+            self._stages = Stages(
+                adapter,
+                optimizer,
+                loss,
+                self.plugins,
+                frozen_paths(shapes[0], self.plugins),
+                require_count("seed", seed, minimum=0),
+                self.layout.platform if rewrites else None,
+            )
+            self._shapes: State = jax.eval_shape(self._stages.init, *shapes)
+        if adapter.statistics_frozen:
+            warnings.warn(
+                "Every BatchNorm in this model is in evaluation mode, so its statistics will not "
+                "change. If that is not meant, switch the model to training mode first.",
+                stacklevel=2,
+            )
+        suppliers = [n for n, held in self._shapes.plugin_state.items() if supplies_params(held)]
+        if len(suppliers) > 1:
+            raise TreadleError(
+                f"The plugins {suppliers} each supply the parameters for evaluation. Keep one."
+            )
+        self._shardings = state_shardings(self.layout, self._shapes, adapter)
+        self.programs = Programs(self._stages, self.layout, self._shardings, donate=donate)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The seed and the plugins' settings, for `Checkpoints(settings=...)` to hold fixed."""
+        described = {plugin.name: plugin.settings() for plugin in self.plugins}
+        plugins = {name: given for name, given in described.items() if given is not None}
+        return {"seed": self._stages.seed, "plugins": plugins}
+
+    def init(self) -> State:
+        """The state before the first step, placed on the layout."""
+        with jax.set_mesh(self.layout.mesh):
+            state: State
+            if callable(self._initial):
+                make = jax.jit(
+                    lambda: self._stages.init(*self._initial()), out_shardings=self._shardings
+                )
+                state = make()
+            else:
+                where = (self._shardings.params, self._shardings.model_state)
+                arrays = jax.tree.map(_put, self._initial, where)
+                state = jax.jit(self._stages.init, out_shardings=self._shardings)(*arrays)
+        return state
+
+    def __call__(self, state: State, batch: PyTree) -> tuple[State, Metrics]:
+        """Trains on one global batch, without waiting for the device. Consumes `state`."""
+        if any(isinstance(x, jax.core.Tracer) for x in (state.step, *jax.tree.leaves(batch))):
+            batch, valid, rows = take_apart(batch)
+            return self._stages.train(
+                state, batch, jnp.ones(rows, bool) if valid is None else valid
+            )
+        placed = place_global(self.layout, batch, batch_size_so_far(check_alive(state)))
+        return self.programs.train(state, placed)
+
+    def evaluate(self, state: State, data: Any) -> dict[str, Any]:
+        """The exact means over a `Loader` or any iterable of batches, and their `count`."""
+        check_alive(state)
+        tally, pending = Tally(), []
+        with one_pass(self.layout, data) as batches:
+            for index, placed in enumerate(batches):
+                pending.append(self.programs.evaluate(state, placed, index).totals)
+                if len(pending) == _FETCH_EVERY_BATCHES:
+                    tally.add(stack_rows(pending))
+                    pending.clear()
+        tally.add(stack_rows(pending))
+        return tally.results() or _no_batches()
+
+    def predict(self, state: State, data: Any, fn: Loss) -> PyTree:
+        """`fn(model, batch)` over `data`, as NumPy with one row per example, in their order."""
+        check_alive(state)
+        parts, ids = [], []
+        with one_pass(self.layout, data) as batches:
+            for index, placed in enumerate(batches):
+                outputs = self.programs.predict(state, placed, index, fn)
+                outputs, valid = to_host((outputs, placed.valid))
+                parts.append(_valid_rows(outputs, valid))
+                if is_indexed(data):
+                    ids.append(data.indices(index)[np.flatnonzero(valid)])
+        order = np.argsort(np.concatenate(ids), kind="stable") if ids else slice(None)
+        return jax.tree.map(lambda *rows: np.concatenate(rows)[order], *(parts or _no_batches()))
+
+    def model(self, state: State) -> Any:
+        """A copy of the model, in evaluation mode, that stays valid as training goes on."""
+        check_alive(state)
+        with jax.set_mesh(self.layout.mesh):
+            arrays = _copy_weights(state)
+        return self._stages.adapter.build(*arrays, key=jax.random.key(0), training=False)
+
+    def summary(self) -> str:
+        """A table of the parameters: shape, type, sharding, and bytes on each device."""
+        return summarize(self._shapes, self._shardings, self._stages.frozen, self.layout)
+
+
+def check_alive(state: State) -> State:
+    """Returns `state`, unless a step has already consumed it."""
+    if not isinstance(state, State):
+        raise TreadleError(f"Expected the State from step.init(), got {type(state).__name__}.")
+    if isinstance(state.step, jax.Array) and state.step.is_deleted():
+        raise TreadleError(
+            "This state was consumed by an earlier step. Use the state that the step returned, "
+            "keep step.model(state) instead, or build the step with donate=False."
+        )
+    return state
+
+
+@jax.jit
+def _copy_weights(state: State) -> PyTree:
+    return jax.tree.map(lambda x: x.copy(), (state.evaluation_params, state.model_state))
+
+
+def _put(leaf: Any, sharding: jax.sharding.Sharding) -> Any:
+    if jax.process_count() > 1 and getattr(leaf, "is_fully_addressable", False):
+        leaf = to_host(leaf)
+    return jax.device_put(leaf, sharding)
+
+
+def _valid_rows(outputs: PyTree, valid: Any) -> PyTree:
+    for path, leaf in named_leaves(outputs).items():
+        if leaf.shape[:1] != valid.shape:
+            raise TreadleError(
+                f"A prediction needs one row per example ({len(valid)}), but "
+                f"{path or 'the result'} has shape {leaf.shape}."
+            )
+    return jax.tree.map(lambda leaf: leaf[valid], outputs)
+
+
+def _no_batches() -> NoReturn:
+    raise TreadleError(
+        "The data gave no batch. A generator can be read only once: pass a data.Loader, a list, "
+        "or another object that can be iterated again."
+    )
