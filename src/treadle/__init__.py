@@ -1,6 +1,85 @@
-"""Treadle: the training loop for JAX."""
+"""Treadle: the training loop for JAX.
+
+Names load on first use, so that importing the package, or `treadle --help`, imports no JAX.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
 
 from treadle._errors import TreadleError
 from treadle._version import __version__
 
-__all__ = ["TreadleError", "__version__"]
+if TYPE_CHECKING:
+    from treadle import actions, data, plugins, report, schedules, trackers, vision
+    from treadle.loop import Cron, Event, NonFiniteLoss, Result, Trainer, find_learning_rate
+    from treadle.parallel import Layout, join_cluster
+    from treadle.run import Checkpoints, load
+    from treadle.step import (
+        Confusion,
+        Metric,
+        Plugin,
+        State,
+        Stateful,
+        Step,
+        Weighted,
+        Work,
+        linen,
+    )
+
+__all__ = [
+    "Checkpoints",
+    "Confusion",
+    "Cron",
+    "Event",
+    "Layout",
+    "Metric",
+    "NonFiniteLoss",
+    "Plugin",
+    "Result",
+    "State",
+    "Stateful",
+    "Step",
+    "Trainer",
+    "TreadleError",
+    "Weighted",
+    "Work",
+    "__version__",
+    "actions",
+    "data",
+    "find_learning_rate",
+    "join_cluster",
+    "linen",
+    "load",
+    "plugins",
+    "report",
+    "schedules",
+    "trackers",
+    "vision",
+]
+
+_HOMES = {
+    "loop": "Cron Event NonFiniteLoss Result Trainer find_learning_rate",
+    "parallel": "Layout join_cluster",
+    "run": "Checkpoints load",
+    "step": "Confusion Metric Plugin State Stateful Step Weighted Work linen",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would take any misspelt name as valid.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"treadle.{home}"), name)
+        return importlib.import_module(f"treadle.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# Under `treadle launch` a script must join before it makes its first array, so it cannot wait.
+if "TREADLE_PROCESS_ID" in os.environ:
+    importlib.import_module("treadle.parallel").join_cluster()

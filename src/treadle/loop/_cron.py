@@ -1,0 +1,279 @@
+"""`Cron`: runs actions on the host, between steps, when they are due."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, Unpack
+
+from treadle._errors import TreadleError, require_count
+from treadle.loop._screening import as_totals, screened
+from treadle.loop._triggers import Triggers, When
+from treadle.parallel import gather
+from treadle.step import Metric, Rows, Tally, stack_rows, steps_done
+
+_FETCH_EVERY_STEPS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """What an action is given.
+
+    Attributes:
+        step: How many steps have finished.
+        epoch: How many epochs have finished, or None if the cron cannot know.
+        state: The training state, valid until the action returns.
+        metrics: The means since this action last ran.
+        context: The keywords that the loop passed to `Cron.run`.
+        stop: Call it to end training after this step's actions, and those due at the end.
+    """
+
+    step: int
+    epoch: int | None
+    state: Any = dataclasses.field(repr=False)
+    metrics: dict[str, Any]
+    context: dict[str, Any]
+    stop: Callable[[], None] = dataclasses.field(repr=False)
+
+
+Action: TypeAlias = Callable[[Event], object]
+
+
+@dataclasses.dataclass
+class _Job:
+    action: Any
+    triggers: Triggers
+    last_time: float
+    last_step: int | None = None
+    tally: Tally = dataclasses.field(default_factory=Tally)
+
+
+class Cron:
+    """Runs scheduled actions, in the order they were scheduled, at most once a step each.
+
+    Between actions it does not make the host wait for the device at every step. With several
+    processes, all must schedule the same actions; process 0's clock then decides for all.
+
+    Args:
+        steps_per_epoch: `len(loader)`. `every_epochs` needs this, or `epoch=` in each `run`.
+        clock: Gives the time in seconds.
+    """
+
+    def __init__(
+        self, steps_per_epoch: int | None = None, *, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        if steps_per_epoch is not None:
+            require_count("steps_per_epoch", steps_per_epoch)
+        self._steps_per_epoch, self._clock = steps_per_epoch, clock
+        self._jobs: dict[str, _Job] = {}
+        self._step: int | None = None
+        self._epoch = 0
+        self._stopped_by: str | None = None
+        self._pending: list[tuple[int, Mapping[str, Metric]]] = []
+        self._unclaimed: dict[str, Any] = {}
+        self._running: str | None = None
+        self._deferred: list[tuple[str, Callable[[], None]]] = []
+        self._failure: Exception | None = None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether an action has called `event.stop()`."""
+        return self._stopped_by is not None
+
+    def schedule(self, action: Action, *, name: str | None = None, **when: Unpack[When]) -> None:
+        """Runs `action(event)` whenever any of the triggers holds.
+
+        The triggers are `every_steps`, `every_epochs`, `every_seconds`, `at_steps`, `first_steps`
+        and `at_end`. An action with `state_dict` and `load_state_dict` is checkpointed under
+        `name`, which by default is that of its function or class.
+        """
+        if not callable(action):
+            raise TreadleError(f"An action must be callable as action(event), got {action!r}.")
+        if hasattr(action, "state_dict") != hasattr(action, "load_state_dict"):
+            raise TreadleError(f"{action!r} needs both state_dict and load_state_dict, or neither.")
+        if name in self._jobs:
+            raise TreadleError(f"An action named {name!r} is already scheduled. Rename one.")
+        base = name or getattr(action, "name", None) or getattr(action, "__name__", None)
+        base = base or type(action).__name__
+        names = itertools.chain([base], (f"{base}-{n}" for n in itertools.count(2)))
+        name = next(candidate for candidate in names if candidate not in self._jobs)
+        triggers = Triggers.checked(when)
+        self._fetch()
+        self._jobs[name] = _Job(action, triggers, self._clock())
+        if name in self._unclaimed:
+            self._load_job(name, self._unclaimed.pop(name))
+
+    def run(self, state: Any, metrics: Mapping[str, Any] | None = None, **context: Any) -> None:
+        """Takes note of the step just made, and runs what is due. Call it after every step."""
+        self._run(state, metrics, context, final=False)
+
+    def finish(self, state: Any, metrics: Mapping[str, Any] | None = None, **context: Any) -> None:
+        """Like `run`, and runs the `at_end` actions too. Call it after the loop."""
+        self._run(state, metrics, context, final=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the triggers, the partial metric sums and the actions."""
+        self._fetch()
+        jobs = {
+            name: {
+                "last_step": job.last_step,
+                "waited_seconds": self._clock() - job.last_time,
+                "metrics": job.tally.state_dict(),
+                "state": job.action.state_dict() if hasattr(job.action, "state_dict") else None,
+            }
+            for name, job in self._jobs.items()
+        }
+        position = {"step": self._step, "epoch": self._epoch, "stopped_by": self._stopped_by}
+        return {**position, "actions": self._unclaimed | jobs}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores `state_dict`. An action that is scheduled later gets its state then."""
+        self._step, self._epoch, self._pending = state["step"], state["epoch"], []
+        self._unclaimed = dict(state["actions"])
+        for name in self._unclaimed.keys() & self._jobs.keys():
+            self._load_job(name, self._unclaimed.pop(name))
+        # A stop that an action's own state led to ends the run; any other only paused it.
+        stopper = self._jobs.get(state["stopped_by"])
+        final = stopper is not None and hasattr(stopper.action, "state_dict")
+        self._stopped_by = state["stopped_by"] if final else None
+
+    # The rest is for Checkpoints, and for a loop that runs several steps at once.
+
+    def rewind(self, step: int) -> None:
+        """Says that training goes on from `step`, and tells each action that has `rewind`."""
+        self._step = step
+        for job in self._jobs.values():
+            if hasattr(job.action, "rewind"):
+                job.action.rewind(step)
+
+    def carry_on(self) -> None:
+        """Withdraws a stop."""
+        self._stopped_by = None
+
+    def after_actions(self, fn: Callable[[], None]) -> None:
+        """Calls `fn` once this step's actions are done: at once, unless one is running."""
+        if self._running is None:
+            self._fetch()
+            fn()
+        else:
+            self._deferred.append((self._running, fn))
+
+    def fail(self, error: Exception) -> None:
+        """Makes the next `run` raise `error`. Any thread may call it."""
+        self._failure = error
+
+    def horizon(self, step: int, epoch: int) -> tuple[float, float, float]:
+        """The next step and epoch at which an action is due, and the seconds until one is."""
+        jobs, now = self._jobs.values(), self._clock()
+        waits = [j.last_time + s - now for j in jobs if (s := j.triggers.every_seconds)]
+        return (
+            min((job.triggers.next_step(step) for job in jobs), default=math.inf),
+            min((job.triggers.next_epoch(epoch) for job in jobs), default=math.inf),
+            min(waits, default=math.inf),
+        )
+
+    def record(self, rows: Rows, steps: Sequence[int]) -> None:
+        """Takes note of the metrics of several steps at once."""
+        rows = screened(rows, steps)
+        for job in self._jobs.values():
+            job.tally.add(rows)
+
+    def _run(
+        self, state: Any, metrics: Mapping[str, Any] | None, context: dict[str, Any], final: bool
+    ) -> None:
+        if self._failure:
+            failure, self._failure = self._failure, None
+            raise failure
+        step = steps_done(state)
+        if metrics and step != self._step:
+            self._pending.append((step, as_totals(metrics)))
+        epoch = context.get("epoch")
+        if epoch is None and self._steps_per_epoch:
+            epoch = step // self._steps_per_epoch
+        due = self._due(step, epoch)
+        if due or final or len(self._pending) >= _FETCH_EVERY_STEPS:
+            self._fetch()
+        self._step, self._epoch = step, int(epoch or 0)
+        if not (due or final):
+            return
+        try:
+            self._run_jobs(due, final, state, epoch, context)
+            if gather([self.stopped]).any():
+                self._stopped_by = self._stopped_by or "another process"
+                self._run_jobs(set(), True, state, epoch, context)
+            for name, fn in self._deferred:
+                with _blamed(name, step):
+                    fn()
+        finally:
+            self._deferred = []
+
+    def _due(self, step: int, epoch: int | None) -> set[str]:
+        before = self._step if self._step is not None and self._step <= step else step - 1
+        if self._steps_per_epoch:
+            self._epoch = max(before, 0) // self._steps_per_epoch
+        due, timed, now = set(), {}, self._clock()
+        for name, job in self._jobs.items():
+            if job.triggers.every_epochs and epoch is None:
+                raise TreadleError(
+                    f"The action {name!r} runs by epochs, which this cron cannot count. Build it "
+                    "as Cron(steps_per_epoch=len(loader))."
+                )
+            if job.triggers.next_step(max(before, 0)) <= step:
+                due.add(name)
+            if job.triggers.next_epoch(self._epoch) <= (epoch or 0):
+                due.add(name)
+            if job.triggers.every_seconds:
+                timed[name] = now - job.last_time >= job.triggers.every_seconds
+        if timed:
+            due.update(itertools.compress(timed, gather(list(timed.values()))[0]))
+        return due
+
+    def _run_jobs(
+        self, due: set[str], final: bool, state: Any, epoch: int | None, context: dict[str, Any]
+    ) -> None:
+        step = steps_done(state)
+        for name, job in list(self._jobs.items()):
+            if job.last_step == step or not (name in due or (final and job.triggers.at_end)):
+                continue
+
+            def stop(name: str = name) -> None:
+                self._stopped_by = self._stopped_by or name
+
+            self._running = name
+            try:
+                with _blamed(name, step):
+                    metrics, job.tally, job.last_step = job.tally.results(), Tally(), step
+                    job.action(Event(step, epoch, state, metrics, context, stop))
+            finally:
+                self._running = None
+            # Timed from the action's end, so that a slow one cannot crowd training out.
+            job.last_time = self._clock()
+
+    def _fetch(self) -> None:
+        pending, self._pending = self._pending, []
+        for _, group in itertools.groupby(pending, lambda entry: entry[1].keys()):
+            steps, totals = zip(*group, strict=True)
+            self.record(stack_rows(totals), steps)
+
+    def _load_job(self, name: str, saved: Mapping[str, Any]) -> None:
+        job = self._jobs[name]
+        job.last_step, job.last_time = saved["last_step"], self._clock() - saved["waited_seconds"]
+        job.tally.load_state_dict(saved["metrics"])
+        if saved["state"] is not None and hasattr(job.action, "load_state_dict"):
+            job.action.load_state_dict(saved["state"])
+
+
+@contextlib.contextmanager
+def _blamed(name: str, step: int) -> Iterator[None]:
+    """Adds the action and the step to an error's message, and keeps its type."""
+    try:
+        yield
+    except Exception as error:
+        blame = f"in the action {name!r} at step {step}"
+        if len(error.args) < 2 and all(isinstance(arg, str) for arg in error.args):
+            error.args = (" ".join([*error.args, f"({blame})"]),)
+        if blame not in str(error):
+            error.add_note(f"Raised {blame}.")
+        raise

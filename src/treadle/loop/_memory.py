@@ -1,0 +1,57 @@
+"""What a trainer keeps in memory: its history, and its progress if it has no run directory."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from treadle.loop._cron import Cron
+from treadle.run import Tracker, strict_json
+from treadle.step import State, steps_done
+
+
+class History(Tracker):
+    """The rows of `metrics.jsonl`, in memory."""
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, Any]] = []
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        self.rows.append(strict_json({"step": step, "split": split, **values}))
+
+    def rewind(self, step: int) -> None:
+        self.rows = [row for row in self.rows if row["step"] <= step]
+
+
+class Memory:
+    """Stands in for `Checkpoints` when there is no run directory."""
+
+    def __init__(self) -> None:
+        self._cron: dict[str, Any] | None = None
+        self._best: tuple[State, dict[str, Any]] | None = None
+
+    def restore(self, state: State, *, cron: Cron) -> State:
+        if self._cron:
+            cron.load_state_dict(self._cron)
+        cron.rewind(steps_done(state))
+        return state
+
+    def save(self, state: State, *, cron: Cron) -> None:
+        self._cron = cron.state_dict()
+
+    def save_best(self, state: State, results: Mapping[str, Any]) -> None:
+        weights = dataclasses.replace(state, opt_state=None)
+        self._best = _copy(weights), {**results, "step": steps_done(state)}
+
+    def best_results(self) -> dict[str, Any] | None:
+        return self._best[1] if self._best else None
+
+    def restore_best(self, state: State) -> State:
+        return self._best[0] if self._best else state
+
+
+@jax.jit
+def _copy(state: State) -> State:
+    copied: State = jax.tree.map(lambda x: x.copy(), state)
+    return copied

@@ -1,0 +1,79 @@
+"""Finding a learning rate by raising it until the loss blows up."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import optax
+from numpy.typing import NDArray
+
+from treadle._errors import TreadleError, require_count
+from treadle.loop._feeder import Feeder, Goal
+from treadle.parallel import Layout
+from treadle.step import Loss, Plugin, Step, steps_done
+
+_SMOOTHING = 0.8
+_STEPS_BETWEEN_CHECKS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class RateCurve:
+    """The smoothed loss at each rate tried, and a tenth of the rate where it was lowest."""
+
+    rates: NDArray[np.float64]
+    losses: NDArray[np.float64]
+    suggestion: float
+
+
+def find_learning_rate(
+    model: Any,
+    make_optimizer: Callable[[optax.Schedule], optax.GradientTransformation],
+    loss: Loss,
+    data: Any,
+    *,
+    low: float = 1e-6,
+    high: float = 1.0,
+    steps: int = 100,
+    plugins: Iterable[Plugin] = (),
+    layout: Layout | None = None,
+    seed: int = 0,
+) -> RateCurve:
+    """Trains a copy of the model while the rate grows from `low` to `high` over `steps`.
+
+    The model and a `Loader` are left as they were, so training afterwards is unaffected.
+    `make_optimizer` takes a schedule, as `optax.adam` does. The rest is as for `Step`.
+    """
+    require_count("steps", steps, minimum=10)
+    if not 0 < low < high:
+        raise TreadleError(f"The rates must satisfy 0 < low < high, got {low} and {high}.")
+    optimizer = make_optimizer(optax.exponential_decay(low, steps - 1, high / low))
+    step = Step(model, optimizer, loss, plugins=plugins, layout=layout, seed=seed)
+    losses: list[float] = []
+    with contextlib.closing(Feeder(step, step.init(), data, Goal(None, steps))) as feeder:
+        while not feeder.done and len(_smoothed_until_divergence(losses)) == len(losses):
+            rows: Any = feeder.advance(steps_done(feeder.state) + _STEPS_BETWEEN_CHECKS)
+            # A skipped step leaves the schedule where it was, so it is no point on the curve.
+            taken = rows["skipped"].count == 0 if "skipped" in rows else slice(None)
+            losses.extend(rows["loss"].number()[taken])
+    curve = np.array(_smoothed_until_divergence(losses))
+    if len(curve) < 2 or curve.argmin() == 0:
+        raise TreadleError(
+            f"The loss did not fall at any rate from {low:g} up. Check the loss and the data, or "
+            "widen the range with low= and high=."
+        )
+    rates = np.geomspace(low, high, steps)[: len(curve)]
+    return RateCurve(rates, curve, float(rates[curve.argmin()] / 10))
+
+
+def _smoothed_until_divergence(losses: Iterable[float]) -> list[float]:
+    curve: list[float] = []
+    average = 0.0
+    for count, loss in enumerate(losses, 1):
+        average = _SMOOTHING * average + (1 - _SMOOTHING) * float(loss)
+        value = average / (1 - _SMOOTHING**count)
+        if not np.isfinite(value) or (count > 5 and value > curve[4] + 3 * abs(curve[4])):
+            break
+        curve.append(value)
+    return curve
