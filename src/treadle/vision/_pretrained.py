@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treadle._errors import TreadleError, import_extra
 from treadle.vision._resnet import ResNet18
 
-DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
+_DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
 _WEIGHTS_FILE = "model.safetensors"
 _TIMM_NAMES = {
     "kernel": "weight",
@@ -28,15 +28,20 @@ _TIMM_NAMES = {
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A model, and how it expects RGB pixels in [0, 1] to be normalised: `(x - mean) / std`."""
+    """A model and its preprocessing.
+
+    It expects the central `crop_fraction` of an image, with RGB pixels in [0, 1] normalised as
+    `(x - mean) / std`.
+    """
 
     model: ResNet18
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    crop_fraction: float
 
 
 def pretrained_resnet18(
-    source: str | os.PathLike[str] = DEFAULT_WEIGHTS, *, classes: int | None = None
+    source: str | os.PathLike[str] = _DEFAULT_WEIGHTS, *, classes: int | None = None
 ) -> Pretrained:
     """Loads a ResNet-18 that timm saved. Its BatchNorm layers keep their stored statistics.
 
@@ -46,7 +51,7 @@ def pretrained_resnet18(
             so that the first updates send no noise into the trained layers.
     """
     weights_file, config_file = _locate(os.fspath(source))
-    mean, std = _read_normalisation(config_file)
+    preprocessing = _read_preprocessing(config_file)
     tensors = _read_tensors(weights_file)
     outputs = len(tensors.get("fc.bias", [0])) if classes is None else classes
     graph, state = nnx.split(nnx.eval_shape(lambda: ResNet18(outputs, rngs=nnx.Rngs(0))))
@@ -61,7 +66,7 @@ def pretrained_resnet18(
             raise TreadleError(
                 f"{weights_file} is not a timm ResNet-18: expected {name} with shape "
                 f"{wanted.shape}, got {'nothing' if found is None else found.shape}. "
-                f"Use weights such as {DEFAULT_WEIGHTS}."
+                f"Use weights such as {_DEFAULT_WEIGHTS}."
             )
         return jnp.asarray(found, wanted.dtype)
 
@@ -69,11 +74,11 @@ def pretrained_resnet18(
     if unused := [name for name in tensors if not name.startswith("fc.") and tensors[name].ndim]:
         raise TreadleError(
             f"{weights_file} is not a timm ResNet-18: it also holds {min(unused)}. "
-            f"Use weights such as {DEFAULT_WEIGHTS}."
+            f"Use weights such as {_DEFAULT_WEIGHTS}."
         )
     model = nnx.merge(graph, state)
     model.eval()
-    return Pretrained(model, mean, std)
+    return Pretrained(model, *preprocessing)
 
 
 def _channels_last(tensor: NDArray[Any]) -> NDArray[Any]:
@@ -91,7 +96,7 @@ def _locate(source: str) -> tuple[Path, Path]:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise TreadleError(
             f"There are no weights at {source}. Give a folder that holds {_WEIGHTS_FILE} and "
-            f"config.json, or a Hugging Face name such as {DEFAULT_WEIGHTS}."
+            f"config.json, or a Hugging Face name such as {_DEFAULT_WEIGHTS}."
         )
     hub = import_extra("huggingface_hub", extra="pretrained", purpose="Downloading weights")
     try:
@@ -105,10 +110,11 @@ def _locate(source: str) -> tuple[Path, Path]:
         ) from error
 
 
-def _read_normalisation(path: Path) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _read_preprocessing(path: Path) -> tuple[tuple[float, ...], tuple[float, ...], float]:
     try:
         config = json.loads(path.read_text(encoding="utf-8"))["pretrained_cfg"]
-        return tuple(map(float, config["mean"])), tuple(map(float, config["std"]))
+        mean, std = (tuple(map(float, config[key])) for key in ("mean", "std"))
+        return mean, std, float(config.get("crop_pct", 1))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise TreadleError(
             f"Could not read pretrained_cfg's mean and std from {path} ({error!r}). "

@@ -1,0 +1,82 @@
+"""Flags that several commands share, and the checks on their values."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from treadle.parallel import Layout
+
+
+def whole_number(minimum: int, maximum: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number of at least {minimum}, got {text!r}"
+            )
+        if int(text) > maximum:
+            raise argparse.ArgumentTypeError(f"expected at most {maximum}, got {text}")
+        return int(text)
+
+    return parse
+
+
+def number_below(limit: float, expected: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value < limit:
+            raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+        return value
+
+    return parse
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", metavar="RUN", type=Path, help="a run of 'treadle train'")
+    parser.add_argument(
+        "--best", action="store_true", help="use the weights that validated best, not the latest"
+    )
+
+
+def add_skip_damaged(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--skip-damaged",
+        action="store_true",
+        help="leave out unreadable images with a warning, instead of stopping",
+    )
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the data")
+    group.add_argument("--image-field", metavar="NAME", help="the field that holds the image")
+    group.add_argument("--label-field", metavar="NAME", help="the field that holds the label")
+    add_skip_damaged(group)
+
+
+def add_devices(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("devices and processes")
+    group.add_argument(
+        "--layout", metavar="SIZES", help="such as data=2,fsdp=4 (default: data over every device)"
+    )
+    group.add_argument(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="address of process 0; not needed under 'treadle launch', Open MPI or Slurm",
+    )
+    group.add_argument("--num-processes", type=whole_number(1), metavar="N", help="job size")
+    group.add_argument("--process-id", type=whole_number(0), metavar="I", help="from 0 to N-1")
+
+
+def open_devices(args: argparse.Namespace) -> Layout:
+    """Joins the job's other processes, so it must come before anything touches a device."""
+    from treadle.parallel import Layout, join_cluster
+
+    join_cluster(args.coordinator, args.num_processes, args.process_id)
+    return Layout() if args.layout is None else Layout.parse(args.layout)

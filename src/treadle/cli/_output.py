@@ -1,0 +1,81 @@
+"""What the commands print. Results go to standard output and everything else to standard error."""
+
+import csv
+import json
+import math
+import sys
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_DIRECTION_CONTROLS = {"LRE", "LRO", "LRI", "RLE", "RLO", "RLI", "FSI", "PDF", "PDI"}
+
+
+def printable(text: str) -> str:
+    """`text` with an escape for each character that a terminal would obey or cannot show."""
+    return "".join(
+        repr(character)[1:-1]
+        if unicodedata.category(character) in ("Cc", "Cs")
+        or unicodedata.bidirectional(character) in _DIRECTION_CONTROLS
+        else character
+        for character in text
+    )
+
+
+def say(message: str) -> None:
+    """Tells the user how things are going."""
+    if _speaks():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_result(*lines: str) -> None:
+    if _speaks():
+        encoding = sys.stdout.encoding or "utf-8"
+        text = "\n".join(map(printable, lines))
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def print_json(value: Any) -> None:
+    """Strict JSON on one line: a number that is not finite becomes null."""
+    print_result(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))
+
+
+def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    cells = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print_result(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip(" ").startswith(_FORMULA_STARTS) + printable(value)
+
+    if _speaks():
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(rows[0])
+        writer.writerows(map(cell, row.values()) for row in rows)
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    if "accuracy" in scores:
+        quality = f"accuracy {scores['accuracy']:.2%}"
+    else:
+        quality = f"PSNR {scores['psnr']:.2f} dB"
+    return f"{quality}, loss {scores['loss']:.4g}, on {scores['count']:,} examples"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:.4f}"
+    return printable(str(value))
+
+
+def _speaks() -> bool:
+    from treadle.parallel import is_leader
+
+    return is_leader()

@@ -1,0 +1,143 @@
+"""`treadle train`: its flags, and what it prints. The work is in `_training`."""
+
+import argparse
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from treadle._errors import TreadleError
+from treadle.cli import _flags
+from treadle.cli._output import describe_scores, print_json, print_result
+
+MODELS = ("cnn", "mlp", "squeezenet", "resnet18", "autoencoder")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA [flags]"
+    parser.epilog = "To resume a run, give the same command again. To extend it, add more --epochs."
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        nargs="+",
+        help="a folder with a subfolder per class, any other format that treadle.data.load "
+        "reads, or mnist, fashion-mnist or cifar10",
+    )
+    parser.add_argument(
+        "--valid",
+        metavar="DATA",
+        nargs="+",
+        help="validation data (default: DATA's valid or test split, or else a held-out share)",
+    )
+    add_training_flags(parser)
+    _flags.add_reading(parser)
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
+    count = _flags.whole_number(1)
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        type=_model,
+        metavar="NAME",
+        help=f"{', '.join(MODELS)}, or your own module:factory (default: cnn)",
+    )
+    add(
+        "--pretrained",
+        nargs="?",
+        const="timm/resnet18.a1_in1k",
+        metavar="SOURCE",
+        help="fine-tune resnet18 from a folder or Hugging Face name (default: %(const)s)",
+    )
+    add(
+        "--fine-tune",
+        choices=("head", "top", "all"),
+        help="the pretrained layers to train (default: top, the last stage and the head)",
+    )
+    add(
+        "--image-size",
+        type=_flags.whole_number(1, 4096),
+        metavar="N",
+        help="side of the square that images are scaled and cropped to (default: from the data)",
+    )
+
+    group = parser.add_argument_group("training")
+    length = group.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=count, metavar="N", help="default: 10; fine-tuning: 3")
+    length.add_argument("--steps", type=count, metavar="N", help="instead of --epochs")
+    add = group.add_argument
+    add("--batch-size", type=count, metavar="N", help="over all devices (default: 32 or 128)")
+    add("--lr", type=_rate, metavar="X", help="peak learning rate, or 'auto' to search for one")
+    add(
+        "--augment",
+        choices=("none", "crop", "crop-flip"),
+        help="random changes to training images (default: crop-flip for colour, else none)",
+    )
+    add(
+        "--valid-fraction",
+        type=_flags.number_below(1, "a share between 0 and 1, such as 0.2"),
+        default=0.2,
+        metavar="X",
+        help="the share to hold out when there is no validation data (default: %(default)s)",
+    )
+    add("--seed", type=_flags.whole_number(0), default=0, metavar="N", help="default: 0")
+    add(
+        "--precision",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="of matmuls and convolutions (default: float32)",
+    )
+    add("--accumulate", type=count, default=1, metavar="N", help="micro-batches per step")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--run-dir", type=Path, metavar="DIR", help="default: runs/<data>-<model>")
+    add("--checkpoint-every-steps", type=count, metavar="N", help="default: on a timer")
+    add("--json", action="store_true", help="print the result as one JSON object")
+    _flags.add_devices(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    train_and_print(args, args.data, _data_name(args.data))
+
+
+def train_and_print(args: argparse.Namespace, data: Any, data_name: str) -> None:
+    args.model = args.model or ("resnet18" if args.pretrained else "cnn")
+    if args.pretrained and args.model != "resnet18":
+        raise TreadleError(f"--pretrained needs --model resnet18, got --model {args.model}.")
+    if args.fine_tune and not args.pretrained:
+        raise TreadleError("--fine-tune chooses among pretrained layers. Add --pretrained.")
+    args.run_dir = args.run_dir or Path("runs", f"{data_name}-{args.model.rpartition(':')[2]}")
+
+    from treadle.cli._training import train
+
+    outcome = train(args, data)
+    if args.json:
+        print_json(outcome)
+    else:
+        print_result(
+            f"Validation after {outcome['steps']:,} steps: {describe_scores(outcome['valid'])}",
+            f"Report: {args.run_dir / 'report.html'}",
+        )
+
+
+def _data_name(paths: list[str]) -> str:
+    """The last part of the data's path, without suffixes; for many files, their folder."""
+    path = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
+    while not path.exists() and re.search(r"[*?\[]", str(path)):
+        path = path.parent
+    return (path.name if path.is_dir() else path.name.partition(".")[0]) or "data"
+
+
+def _model(text: str) -> str:
+    module, _, factory = text.rpartition(":")
+    if text not in MODELS and not (module and factory.isidentifier()):
+        raise argparse.ArgumentTypeError(
+            f"expected one of {', '.join(MODELS)} or module:factory, got {text!r}"
+        )
+    return text
+
+
+def _rate(text: str) -> float | str:
+    number = _flags.number_below(math.inf, "a positive number such as 0.001, or 'auto'")
+    return text if text == "auto" else number(text)
