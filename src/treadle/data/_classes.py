@@ -5,15 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle._errors import TreadleError
-from treadle.data._records import Records
+from treadle.data._records import Records, is_withheld
 from treadle.data._tree import Array
 
 _MAX_CLASSES = 1_000_000
-
-
-def is_withheld(labels: Array) -> bool:
-    """Public test sets keep their answers secret by labelling everything -1."""
-    return labels.dtype.kind == "i" and bool((labels == -1).all())
 
 
 def classes_of(records: Records) -> tuple[str, ...] | None:

@@ -3,13 +3,14 @@
 import io
 import re
 import struct
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from treadle.data import _png
 from treadle.data._records import Damaged
 from treadle.data._tree import Array
 
@@ -17,7 +18,6 @@ from treadle.data._tree import Array
 MAX_PIXELS = 89_000_000
 
 _JPEG = b"\xff\xd8\xff"
-_PNG = b"\x89PNG\r\n\x1a\n"
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
     rb"|....ftypavi[fs]|P[1-6]\s+(#|\d+\s+\d)",
@@ -49,7 +49,7 @@ def is_grey(image: bytes | Array) -> bool:
     """Whether an image is stored without colour, by its header. A damaged one has none."""
     if isinstance(image, np.ndarray):
         return image.ndim == 2 or image.shape[2] < 3
-    if image.startswith(_PNG) and image[25:26] != b"\3":
+    if image.startswith(_png.SIGNATURE) and image[25:26] != b"\3":
         return image[25:26] not in (b"\2", b"\6")
     try:
         with _open(image) as opened:
@@ -58,24 +58,40 @@ def is_grey(image: bytes | Array) -> bool:
         return True
 
 
-def decode(image: bytes | Array, channels: int, exif: bool = True) -> Array:
-    """Returns height x width x `channels` pixels, whatever the encoding or the file's name."""
-    if isinstance(image, np.ndarray):
-        return with_channels(image if image.ndim == 3 else image[..., None], channels)
+def decode(
+    images: Sequence[bytes | Array], channels: int, exif: bool
+) -> list[Array | Damaged] | Array:
+    """Height x width x `channels` pixels of each image, or the reason that it has none."""
+    decoded: list[Any] = [_start(image, channels, exif) for image in images]
+    alike: dict[tuple[int, int, int], list[int]] = {}
+    for position, rows in enumerate(decoded):
+        if type(rows) is tuple:
+            alike.setdefault(rows[0], []).append(position)
+    for positions in alike.values():
+        pixels = with_channels(_png.unfilter([decoded[p] for p in positions]), channels)
+        if len(positions) == len(images):
+            return pixels
+        for position, one in zip(positions, pixels, strict=True):
+            decoded[position] = one
+    return decoded
+
+
+def _start(image: bytes | Array, channels: int, exif: bool) -> Array | _png.Rows | Damaged:
+    if not isinstance(image, bytes):
+        return with_channels(np.atleast_3d(image), channels)
     try:
-        if image.startswith(_JPEG):
-            pixels, orientation = _jpeg(image, channels)
-        elif image.startswith(_PNG):
-            pixels, orientation = _png(image, channels)
-        else:
-            pixels, orientation = _pillow(image, channels)
-    except (Damaged, MemoryError):
+        if image.startswith(_png.SIGNATURE) and (rows := _png.check(image)):
+            return rows
+        pixels, orientation = (_jpeg if image.startswith(_JPEG) else _pillow)(image, channels)
+    except Damaged as error:
+        return error
+    except MemoryError:
         raise
     except UnidentifiedImageError:
         found = f"starts with {image[:12]!r}" if image else "is empty"
-        raise Damaged(f"it {found}: not a readable {', '.join(_PILLOW_FORMATS)} image") from None
+        return Damaged(f"it {found}, so it is no readable {', '.join(_PILLOW_FORMATS)} image")
     except Exception as error:  # Pillow's plugins raise almost anything on bad bytes.
-        raise Damaged(f"the image does not decode ({error})") from None
+        return Damaged(f"the image does not decode ({error})")
     if exif and orientation in _UPRIGHT:
         return np.ascontiguousarray(_UPRIGHT[orientation](pixels))
     return pixels
@@ -95,7 +111,7 @@ def with_channels(pixels: Array, channels: int) -> Array:
     return np.array(luma).reshape(*pixels.shape[:-1], 1)
 
 
-def require_pixel_count(height: int, width: int) -> None:
+def _require_pixel_count(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise Damaged(f"it claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
 
@@ -103,7 +119,7 @@ def require_pixel_count(height: int, width: int) -> None:
 def _jpeg(data: bytes, channels: int) -> tuple[Array, object]:
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        require_pixel_count(height, width)
+        _require_pixel_count(height, width)
         if colours in ("CMYK", "YCCK"):
             # Only simplejpeg notices damage, and only Pillow knows Adobe's inverted inks.
             simplejpeg.decode_jpeg(data, "CMYK")
@@ -135,32 +151,6 @@ def _jpeg_orientation(data: bytes) -> object:
     return None
 
 
-def _png(data: bytes, channels: int) -> tuple[Array, object]:
-    # Pillow does not check the CRCs of pixel chunks, so a flipped bit could pass as pixels.
-    at, kind, plain, compressed = 8, b"", True, []
-    while kind != b"IEND":
-        end = at + 8 + int.from_bytes(data[at : at + 4])
-        if end + 4 > len(data):
-            raise Damaged("the PNG is cut short")
-        kind = data[at + 4 : at + 8]
-        if zlib.crc32(data[at + 4 : end]) != int.from_bytes(data[end : end + 4]):
-            raise Damaged(f"the PNG's chunk at byte {at} fails its checksum")
-        if kind == b"IDAT":
-            compressed.append(data[at + 8 : end])
-        elif kind in (b"tRNS", b"eXIf"):
-            plain = False
-        at = end + 4
-    width, height, bits, colours, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
-    require_pixel_count(height, width)
-    if not plain or bits != 8 or colours not in (0, 2) or interlaced or not width * height:
-        return _pillow(data, channels)
-    # For a small image, Image.open would cost more than the decoding does.
-    mode = "RGB" if colours else "L"
-    image = Image.frombytes(mode, (width, height), b"".join(compressed), "zip", mode)
-    pixels = np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(height, width, -1)
-    return with_channels(pixels, channels), None
-
-
 def _open(data: bytes) -> Image.Image:
     Image.init()
     return Image.open(io.BytesIO(data), formats=[f for f in _PILLOW_FORMATS if f in Image.OPEN])
@@ -168,7 +158,7 @@ def _open(data: bytes) -> Image.Image:
 
 def _pillow(data: bytes, channels: int) -> tuple[Array, object]:
     with _open(data) as image:
-        require_pixel_count(image.height, image.width)
+        _require_pixel_count(image.height, image.width)
         image.load()
         if image.mode == "F" or image.mode.startswith("I"):
             deep = np.asarray(image)
@@ -179,4 +169,5 @@ def _pillow(data: bytes, channels: int) -> tuple[Array, object]:
             pixels = np.array(image.convert("RGBA"))
         else:
             pixels = np.array(image.convert("L" if image.mode in _GREY_MODES else "RGB"))
-        return decode(pixels, channels), image.getexif().get(ExifTags.Base.Orientation)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return with_channels(np.atleast_3d(pixels), channels), orientation

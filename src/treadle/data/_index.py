@@ -15,7 +15,7 @@ from treadle._cache import cache_dir
 from treadle.data._tree import Array
 
 _LOG = logging.getLogger("treadle")
-_VERSION = 1
+_VERSION = 2
 
 
 def short_hash(text: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from treadle._errors import TreadleError, require_count
-from treadle.data._pipeline import Pipeline
+from treadle.data._pipeline import Gather, Pipeline, Plan
 from treadle.data._prefetch import prefetch
 from treadle.data._source import as_source
 from treadle.data._transforms import Transform, function_name
@@ -19,8 +18,6 @@ from treadle.data._tree import Array, without_text
 
 if TYPE_CHECKING:
     from treadle.parallel import Layout
-
-_MAX_DEFAULT_WORKERS = 16
 
 
 class Loader:
@@ -71,10 +68,12 @@ class Loader:
                 'Lower batch_size, or use remainder="keep".'
             )
         cache_bytes = require_count("cache_bytes", cache_bytes, minimum=0)
-        self._pipeline = Pipeline(self._source, self._seed, self._transforms, collate, cache_bytes)
-        if workers is None:
-            # Gathering rows from memory takes less time than handing them between threads.
-            workers = 0 if self._pipeline.gathers else min(_cores(), _MAX_DEFAULT_WORKERS)
+        self._pipeline = (
+            Pipeline(self._source, self._seed, self._transforms, collate, cache_bytes)
+            if self._transforms or collate is not None or self._source._all_arrays is None
+            else Gather(self._source, self.batch_size)
+        )
+        workers = self._pipeline.default_workers if workers is None else workers
         self._workers = require_count("workers", workers, minimum=0)
         self._orders: dict[int, Array] = {}
         self._passes = 0
@@ -147,7 +146,7 @@ class Loader:
     @functools.cached_property
     def arrays(self) -> Any:
         """The whole data set, if a batch is just its rows `indices(step)`; otherwise None."""
-        if not self._pipeline.gathers:
+        if not isinstance(self._pipeline, Gather):
             return None
         if self._source._rows is None:
             return without_text(self._source._all_arrays)
@@ -179,15 +178,19 @@ class Loader:
         if epochs is not None:
             steps = iter(range(start_step, require_count("epochs", epochs, minimum=0) * len(self)))
 
-        def plan(step: int) -> tuple[int, Array, int]:
+        def plan(step: int) -> Plan:
             ids = self.indices(step)
-            return step // len(self), ids if rows is None else ids[rows(len(ids))], len(ids)
+            return Plan(step // len(self), ids if rows is None else ids[rows(len(ids))], len(ids))
 
-        def make(task: tuple[int, Array, int], closed: threading.Event) -> tuple[Any, Array, int]:
-            epoch, ids, count = task
-            return *self._pipeline.batch(epoch, ids, closed), count
+        def make(plans: list[Plan], closed: threading.Event) -> list[tuple[Any, Array, int]]:
+            made = zip(self._pipeline.make(plans, closed), plans, strict=True)
+            return [(batch, valid, plan.examples) for (batch, valid), plan in made]
 
-        return prefetch(make, map(plan, steps), self._workers)
+        per_task = self._pipeline.steps_per_task
+        tasks = iter(lambda: [plan(step) for step in itertools.islice(steps, per_task)], [])
+        with contextlib.closing(prefetch(make, tasks, self._workers)) as results:
+            for result in results:
+                yield from result
 
 
 def _checked(transforms: Any) -> tuple[Transform, ...]:
@@ -208,7 +211,3 @@ def _with_valid(batch: Any, valid: Array) -> dict[str, Any]:
             f'{type(batch).__name__}. Make each example a dict, or use remainder="keep".'
         )
     return {**batch, "_valid": valid & batch.get("_valid", True)}
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

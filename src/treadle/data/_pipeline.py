@@ -3,52 +3,64 @@
 import hashlib
 import itertools
 import logging
-import sys
+import operator
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle._errors import TreadleError
+from treadle.data._image_cache import ImageCache
 from treadle.data._records import Damaged
-from treadle.data._source import Source
-from treadle.data._transforms import CenterCrop, Resize, Transform
-from treadle.data._tree import Array, copy_arrays, named_leaves, stack
+from treadle.data._source import REMEDY, Source
+from treadle.data._transforms import CenterCrop, RandomFlip, Resize, Transform
+from treadle.data._tree import Array, copy_arrays, map_leaves, named_leaves, stack
 
 _LOG = logging.getLogger("treadle")
-# Enough to spread the cost of a read, few enough that full-size photos never pile up.
-_READ_AT_ONCE = 16
 _MAX_DAMAGED_IN_A_ROW = 1000
+_MAX_DEFAULT_WORKERS = 16
+# An image this small takes less time to decode than the Python around it does.
+_SMALL_IMAGE_BYTES = 2**13
+# Rows from memory are gathered for several steps at once, to pay for the hand-over of a thread.
+_GATHER_BYTES, _MAX_GATHERED_STEPS = 2**21, 16
 
 
-class _Cache:
-    """Keeps what comes first until the budget is spent.
+class Plan(NamedTuple):
+    """The rows to make for one step, out of a batch of so many `examples`."""
 
-    Every epoch reads every example once, so evicting one for another would gain nothing.
-    """
+    epoch: int
+    ids: Array
+    examples: int
 
-    def __init__(self, budget_bytes: int) -> None:
-        self.examples: dict[int, Any] = {}
-        self.free_bytes = budget_bytes
-        self._lock = threading.Lock()
 
-    def offer(self, index: int, example: Any) -> None:
-        # A copy owns its memory, where a crop would keep the whole image alive.
-        example = copy_arrays(example)
-        entry_bytes = 100 + sys.getsizeof(example)
-        size_bytes = entry_bytes + sum(sys.getsizeof(leaf) for _, leaf in named_leaves(example))
-        with self._lock:
-            if size_bytes > self.free_bytes:
-                self.free_bytes = 0
-            elif index not in self.examples:
-                self.examples[index] = example
-                self.free_bytes -= size_bytes
+class Gather:
+    """Makes batches that are simply rows of arrays in memory."""
+
+    def __init__(self, source: Source, batch_size: int) -> None:
+        self._source = source
+        row_bytes = sum(leaf[:1].nbytes for _, leaf in named_leaves(source._all_arrays))
+        fitting = _GATHER_BYTES // max(row_bytes * batch_size, 1)
+        self.steps_per_task = min(max(fitting, 1), _MAX_GATHERED_STEPS)
+        is_brief = self.steps_per_task * batch_size * row_bytes < _GATHER_BYTES // 2
+        self.default_workers = 0 if is_brief else min(_cores(), 4)
+        self.skipped: dict[int, str] = {}
+
+    def make(self, plans: Sequence[Plan], closed: threading.Event) -> list[tuple[Any, Array]]:
+        rows = self._source._gather(np.concatenate([plan.ids for plan in plans]))
+        ends = [0, *itertools.accumulate(len(plan.ids) for plan in plans)]
+        return [
+            (map_leaves(operator.itemgetter(slice(start, end)), rows), np.ones(end - start, bool))
+            for start, end in itertools.pairwise(ends)
+        ]
 
 
 class Pipeline:
-    """Makes batches. Each is a pure function of the epoch and the ids, in any thread."""
+    """Makes batches example by example. Each is a pure function of its plan, in any thread."""
+
+    steps_per_task = 1
 
     def __init__(
         self,
@@ -59,25 +71,38 @@ class Pipeline:
         cache_bytes: int,
     ) -> None:
         self.source, self._seed, self._collate = source, seed, collate
-        self.gathers = not transforms and collate is None and source._all_arrays is not None
         self.skipped: dict[int, str] = {}
         # What comes before the first random or user-written transform is the same every epoch.
         self._fixed = [
             *itertools.takewhile(lambda t: isinstance(t, Resize | CenterCrop), transforms)
         ]
         self._varying = transforms[len(self._fixed) :]
-        self._cache = _Cache(cache_bytes if source.channels else 0)
+        self._cache = (
+            ImageCache(len(source), cache_bytes) if cache_bytes and source.channels else None
+        )
+        self._is_plain = source._records.only_images and not self._varying and collate is None
+        (first,) = source._examples([0]) if source.channels else (None,)
+        is_small = isinstance(first, dict) and first["image"].nbytes <= _SMALL_IMAGE_BYTES
+        # Enough to spread the cost of a read, few enough that full-size photos never pile up.
+        self._read_at_once = 64 if is_small else 8
+        self._decodes_at_once = is_small and not self._fixed
+        # Threads that mostly run Python only take the interpreter from each other.
+        is_light = is_small and all(isinstance(t, RandomFlip) for t in transforms)
+        self.default_workers = 1 if is_light else min(_cores(), _MAX_DEFAULT_WORKERS)
 
-    def batch(self, epoch: int, ids: Array, closed: threading.Event) -> tuple[Any, Array]:
-        """Returns the batch, and for each row whether it is the example asked for."""
+    def make(self, plans: Sequence[Plan], closed: threading.Event) -> list[tuple[Any, Array]]:
+        """Returns each batch, and for each row whether it is the example asked for."""
+        return [self._batch(plan.epoch, plan.ids, closed) for plan in plans]
+
+    def _batch(self, epoch: int, ids: Array, closed: threading.Event) -> tuple[Any, Array]:
         valid = np.ones(len(ids), bool)
-        if self.gathers:
-            return self.source._gather(ids), valid
+        if self._is_plain and (images := self._images_at_once(ids)) is not None:
+            return self.source._with_labels(ids, images), valid
         wanted: list[int] = ids.tolist()
         rng = np.random.Generator(np.random.PCG64(0))
         ready = {}
         for index, example in self._decoded(list(dict.fromkeys(wanted))):
-            if isinstance(example, Damaged):
+            if type(example) is Damaged:
                 example = self._stand_in(index, example)
                 valid[ids == index] = False
             if self._varying:
@@ -91,20 +116,31 @@ class Pipeline:
             return self._collate([copy_arrays(example) for example in examples]), valid
         return stack(examples, lambda position: self.source.name(wanted[position])), valid
 
+    def _images_at_once(self, ids: Array) -> Array | None:
+        """The batch's images without making examples, unless anything is out of the ordinary."""
+        if self._cache is not None and self._cache.holds(ids).any():
+            return self._cache.take(ids)
+        if not self._decodes_at_once:
+            return None
+        distinct, rows = np.unique(ids, return_inverse=True)
+        images = self.source._images(distinct)
+        if images is not None and self._cache is not None:
+            self._cache.offer(distinct, images)
+        return None if images is None else images[rows]
+
     def _decoded(self, indices: list[int]) -> Iterator[tuple[int, Any]]:
-        missing = []
-        for index in indices:
-            if index in self._cache.examples:
-                yield index, self._cache.examples[index]
-            else:
-                missing.append(index)
-        for at in range(0, len(missing), _READ_AT_ONCE):
-            some = missing[at : at + _READ_AT_ONCE]
+        """Each example after the fixed transforms, which is how the cache keeps its image."""
+        cache = self._cache
+        if cache is not None and (held := [*itertools.compress(indices, cache.holds(indices))]):
+            indices = sorted(set(indices) - set(held))
+            yield from zip(held, self.source._examples(held, [*map(cache.get, held)]), strict=True)
+        for at in range(0, len(indices), self._read_at_once):
+            some = indices[at : at + self._read_at_once]
             for index, example in zip(some, self.source._examples(some), strict=True):
-                if not isinstance(example, Damaged):
+                if type(example) is not Damaged:
                     example = self._apply(self._fixed, example, None, index)
-                    if self._cache.free_bytes:
-                        self._cache.offer(index, example)
+                    if cache is not None:
+                        cache.offer([index], example["image"][None])
                 yield index, example
 
     def _apply(self, transforms: Sequence[Transform], example: Any, rng: Any, index: int) -> Any:
@@ -121,7 +157,7 @@ class Pipeline:
         if not self.source._skip_damaged:
             raise error
         if index not in self.skipped:
-            self.skipped[index] = str(error).rpartition(" Repair or remove it")[0]
+            self.skipped[index] = str(error).removesuffix(f" {REMEDY}")
             _LOG.warning("%s Skipped (%d so far).", self.skipped[index], len(self.skipped))
         size = len(self.source)
         for offset in range(1, min(size, _MAX_DAMAGED_IN_A_ROW)):
@@ -143,3 +179,7 @@ def _reseed(rng: np.random.Generator, seed: int, epoch: int, index: int) -> None
         "has_uint32": 0,
         "uinteger": 0,
     }
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

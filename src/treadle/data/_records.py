@@ -2,7 +2,7 @@
 
 import abc
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +31,8 @@ class Records(abc.ABC):
     classes: tuple[str, ...] | None = None
     #: False for a user's own objects, whose examples pass through untouched.
     has_images: bool = False
+    #: Whether a record has no field besides its image and the label in `labels`.
+    only_images: bool = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -57,6 +59,10 @@ class Records(abc.ABC):
                 found.append(error)
         return found
 
+    def holds_only_images(self, fields: Collection[str]) -> bool:
+        numbered = self.labels is not None and not is_withheld(self.labels)
+        return self.has_images and set(fields) == {"image", *["label"] * numbered}
+
     def arrays(self) -> Any:
         """All records as one pytree of arrays, if that is how they are held."""
         return None
@@ -72,6 +78,11 @@ class Records(abc.ABC):
 
 #: Opens each split that the data has. Data without splits has the one key "".
 Splits: TypeAlias = dict[str, Callable[[], Records]]
+
+
+def is_withheld(labels: Array) -> bool:
+    """Public test sets keep their answers secret by labelling everything -1."""
+    return labels.dtype.kind == "i" and bool((labels == -1).all())
 
 
 def require_record_size(size_bytes: int) -> None:

@@ -7,19 +7,36 @@ from treadle._errors import TreadleError
 from treadle.data._decode import MAX_PIXELS
 from treadle.data._tree import Array
 
+try:
+    import cykooz_resizer as simd
+except ImportError:  # It has no wheel for some platforms. Pillow's filter is the same, but slower.
+    simd = None
+
 
 def resize(image: Array, height: int, width: int) -> Array:
     if image.shape[:2] == (height, width):
         return image
-    if image.dtype != np.uint8 or image.shape[2:] not in ((), (1,), (3,)):
+    if image.dtype != np.uint8 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
         raise TreadleError(
             f"Resizing needs uint8 pixels with 1 or 3 channels last, got {image.dtype} of shape "
             f"{image.shape}. Resize first, and scale to floats in the loss."
         )
     if height * width > MAX_PIXELS:
         raise TreadleError(
-            f"Resizing to {width}x{height} passes the limit of {MAX_PIXELS:,} pixels."
+            f"Resizing to {width}x{height} passes the limit of {MAX_PIXELS:,} pixels. Use a "
+            "smaller size, or Resize((height, width)) for a very thin image."
         )
-    plain = image[..., 0] if image.shape[2:] == (1,) else image
-    resized = Image.fromarray(plain).resize((width, height), Image.Resampling.BILINEAR)
-    return np.array(resized).reshape(height, width, *image.shape[2:])
+    image, is_rgb = np.ascontiguousarray(image), image.shape[2:] == (3,)
+    if simd is None:
+        whole = Image.fromarray(image if is_rgb else image.reshape(image.shape[:2]))
+        pixels = whole.resize((width, height), Image.Resampling.BILINEAR).tobytes()
+    else:
+        kind = simd.PixelType.U8x3 if is_rgb else simd.PixelType.U8
+        resized = simd.ImageData(width, height, kind)
+        simd.Resizer().resize(
+            simd.ImageData(image.shape[1], image.shape[0], kind, image.tobytes()),
+            resized,
+            simd.ResizeOptions(resize_alg=simd.ResizeAlg.convolution(simd.FilterType.bilinear)),
+        )
+        pixels = resized.get_buffer()
+    return np.frombuffer(pixels, np.uint8).reshape(height, width, *image.shape[2:])

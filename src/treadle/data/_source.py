@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treadle._errors import TreadleError, require_count
-from treadle.data._classes import is_withheld
 from treadle.data._decode import decode, with_channels
-from treadle.data._records import Damaged, Records, checksum
+from treadle.data._records import Damaged, Records, checksum, is_withheld
 from treadle.data._tree import Array, take
 from treadle.data.formats._memory import wrap
+
+REMEDY = "Repair or remove it, or pass skip_damaged=True (--skip-damaged)."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,25 +61,52 @@ class Source:
         """Where an example comes from: an image's path, or a file and record."""
         return self._records.name(index if self._rows is None else int(self._rows[index]))
 
-    def _examples(self, indices: Sequence[int]) -> list[Any]:
-        """Decoded examples, with the `Damaged` error in the place of each unreadable one."""
-        rows = indices if self._rows is None else self._rows[indices].tolist()
-        return list(map(self._finish, rows, self._records.read_many(rows)))
+    def _examples(self, indices: Sequence[int], images: Sequence[Array] | None = None) -> list[Any]:
+        """Decoded examples, with the `Damaged` error in the place of each unreadable one.
 
-    def _finish(self, row: int, record: Any) -> Any:
-        if self.channels is not None and not isinstance(record, Damaged):
-            try:
-                record["image"] = decode(record["image"], self.channels, self._exif)
-            except Damaged as error:
-                record = error
-        if isinstance(record, Damaged):
-            return Damaged(
-                f"Cannot read {self._records.name(row)}: {record}. "
-                "Repair or remove it, or pass skip_damaged=True (--skip-damaged)."
-            )
-        if self._labels is not None:
-            record["label"] = self._labels[row]
-        return record
+        `images` are their images, where these have been decoded before.
+        """
+        rows = indices if self._rows is None else self._rows[indices].tolist()
+        if images is not None and self._records.only_images:
+            records: list[Any] = [{} for _ in rows]
+        else:
+            records = self._records.read_many(rows)
+        if self.channels is not None:
+            stored = [b"" if type(r) is Damaged else r.get("image") for r in records]
+            for at, image in enumerate(images or decode(stored, self.channels, self._exif)):
+                if type(records[at]) is not Damaged:
+                    records[at] = (
+                        image if type(image) is Damaged else {**records[at], "image": image}
+                    )
+        for at, row in enumerate(rows):
+            if type(records[at]) is Damaged:
+                records[at] = Damaged(
+                    f"Cannot read {self._records.name(row)}: {records[at]}. {REMEDY}"
+                )
+            elif self._labels is not None:
+                records[at]["label"] = self._labels[row]
+        return records
+
+    def _images(self, indices: Array) -> Array | None:
+        """The images as one array, if all are readable and of one shape."""
+        assert self.channels is not None
+        rows = indices if self._rows is None else self._rows[indices]
+        stored = [
+            b"" if type(r) is Damaged else r["image"]
+            for r in self._records.read_many(rows.tolist())
+        ]
+        images = decode(stored, self.channels, self._exif)
+        if isinstance(images, np.ndarray):
+            return images
+        shapes = {getattr(image, "shape", None) for image in images}
+        return np.array(images) if len(shapes) == 1 and None not in shapes else None
+
+    def _with_labels(self, indices: Array, images: Array) -> dict[str, Array]:
+        """The batch that has these images, for records that hold nothing else."""
+        if self._labels is None:
+            return {"image": images}
+        rows = indices if self._rows is None else self._rows[indices]
+        return {"image": images, "label": self._labels[rows]}
 
     @functools.cached_property
     def _all_arrays(self) -> Any:

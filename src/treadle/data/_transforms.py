@@ -99,10 +99,13 @@ class RandomFlip:
 
     def __call__(self, example: Any, rng: np.random.Generator) -> Any:
         image = _image(example, self)
-        if rng.random() < 0.5:
-            # `take` moves whole pixels; copying a reversed view goes byte by byte.
-            image = image.take(np.arange(image.shape[1] - 1, -1, -1), axis=1)
-        return {**example, "image": image}
+        if rng.random() >= 0.5:
+            return {**example, "image": image}
+        flipped = np.empty_like(image)
+        # By channel, because NumPy is three times slower when its inner loop is one pixel.
+        for channel in np.ndindex(image.shape[2:]):
+            flipped[:, :, *channel] = image[:, ::-1, *channel]
+        return {**example, "image": flipped}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

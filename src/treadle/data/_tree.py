@@ -60,15 +60,20 @@ def stack(examples: Sequence[Any], name: Callable[[int], str], field: str = "") 
     first = examples[0]
     if isinstance(first, Mapping | tuple):
         keys = _keys(first)
-        for position, example in enumerate(examples):
-            if _keys(example) != keys:
-                raise TreadleError(
-                    f"Cannot batch {name(position)}, with fields {list(_keys(example))}, and "
-                    f"{name(0)}, with {list(keys)}. Give every example the same fields."
-                )
+        try:
+            fields = {key: [example[key] for example in examples] for key in keys}
+            is_alike = set(map(len, examples)) == {len(keys)}
+        except (LookupError, TypeError):
+            is_alike = False
+        if not is_alike:
+            odd = next(at for at, example in enumerate(examples) if _keys(example) != keys)
+            raise TreadleError(
+                f"Cannot batch {name(odd)}, with the fields {list(_keys(examples[odd]))}, and "
+                f"{name(0)}, with {list(keys)}. Give every example the same fields."
+            )
         columns = {
-            key: stack([e[key] for e in examples], name, f"{field}/{key}" if field else str(key))
-            for key in keys
+            key: stack(values, name, f"{field}/{key}" if field else str(key))
+            for key, values in fields.items()
         }
         return _rebuild(first, list(columns.values())) if isinstance(first, tuple) else columns
     if isinstance(first, str | bytes):

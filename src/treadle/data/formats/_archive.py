@@ -28,7 +28,7 @@ class _Archive:
 
 
 class _ArchivedImages(Records):
-    has_images = True
+    has_images = only_images = True
 
     def __init__(self, archive: _Archive, members: Sequence[int], labels: Array | None) -> None:
         self.format, self.labels = f"image folder in a {archive.format} archive", labels

@@ -49,6 +49,8 @@ class ArrowRecords(Records):
         if "label" in self._names:
             self._read_labels(self.column(self._names["label"]), features.get(self._names["label"]))
 
+        self.only_images = self.holds_only_images(self._names)
+
     @abc.abstractmethod
     def rows(self, indices: Sequence[int]) -> Any:
         """A table of those rows."""

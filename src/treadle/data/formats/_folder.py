@@ -36,6 +36,7 @@ class ImageFiles(Records):
         format: str = "image files",
     ) -> None:
         self.format, self.labels, self._columns = format, labels, columns or {}
+        self.only_images = not columns
         self._files, self._start = files, os.getcwd()
 
     def __len__(self) -> int:

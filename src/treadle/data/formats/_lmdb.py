@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,29 +111,43 @@ class LmdbRecords(IndexedRecords):
             for file, database in zip(files, self._databases, strict=True)
         ]
         self._keys = [(index["keys"].tobytes(), index["key_offsets"].data) for index in indexes]
+        spans = indexes[0]["image_spans"]
+        self._spans = spans if len(files) == 1 and len(spans) == len(indexes[0]["labels"]) else None
         stored = dict.fromkeys(name for index in indexes for name in index["fields"].tolist())
         self._names = fields.rename(stored, "image".__eq__, files[0])
         super().__init__(files, indexes, labelled=self._names.get("label") == "label")
         self.has_images = self._names.get("image") == "image"
+        self.only_images = self.holds_only_images(self._names)
 
     def read_in(self, file: int, position: int) -> dict[str, Any]:
+        record = _parse(self._values(file, [position])[0])
+        if missing := [old for old in self._names.values() if old not in record]:
+            raise Damaged(f"it has no {missing[0]}")
+        return {new: record[old] for new, old in self._names.items()}
+
+    def read_many(self, indices: Sequence[int]) -> list[Any]:
+        if not self.only_images or self._damage or self._spans is None:
+            return super().read_many(indices)
+        # For a small image, parsing its record again would be a third of the work.
+        values, spans = self._values(0, indices), self._spans[indices].tolist()
+        return [
+            {"image": value[start:end]} for value, (start, end) in zip(values, spans, strict=True)
+        ]
+
+    def _values(self, file: int, positions: Sequence[int]) -> list[bytes]:
         (keys, offsets), database = self._keys[file], self._databases[file]
         try:
             with database.environment.begin() as transaction:
-                record = _parse(
-                    transaction.get(keys[offsets[position] : offsets[position + 1]], b"")
-                )
-            return {new: record[old] for new, old in self._names.items()}
+                return [transaction.get(keys[offsets[p] : offsets[p + 1]], b"") for p in positions]
         except database.error as error:
             raise TreadleError(
                 f"{self._files[file]} is damaged, or changed while in use ({error}). Load it again."
             ) from None
-        except KeyError as error:
-            raise Damaged(f"it has no {error}") from None
 
 
 def _scan(file: str, database: _Database) -> Index:
     scan, keys, offsets, fields = Scan(), bytearray(), array.array("q", [0]), dict[str, Any]()
+    image_spans = array.array("i")
     try:
         with database.environment.begin(buffers=True) as transaction:
             for key, value in transaction.cursor():
@@ -146,6 +160,8 @@ def _scan(file: str, database: _Database) -> Index:
                     scan.add_damaged(error)
                     continue
                 fields.update(record)
+                if isinstance(image := record.get("image"), bytes):
+                    image_spans.extend((start := content.index(image), start + len(image)))
                 label = record.get("label")
                 scan.add(content, int(label) if isinstance(label, int | np.integer) else None)
     except database.error as error:
@@ -159,6 +175,7 @@ def _scan(file: str, database: _Database) -> Index:
         **scan.index(),
         "keys": np.frombuffer(keys, np.uint8),
         "key_offsets": np.array(offsets),
+        "image_spans": np.array(image_spans).reshape(-1, 2),
         "fields": np.array(list(fields)),
     }
 
@@ -196,8 +213,8 @@ def _tensors(tensors: Any) -> dict[str, Any]:
 
 def _tensor(tensor: Any) -> Any:
     kind = tensor.data_type or 1
-    if kind == _CAFFE2_STRING and len(tensor.strings) == 1:
-        return tensor.strings[0]
+    if kind == _CAFFE2_STRING and len(strings := tensor.strings) == 1:
+        return strings[0]
     if kind == _CAFFE2_BYTE:
         values = np.frombuffer(tensor.uint8, np.uint8)
     elif kind in _CAFFE2_DTYPES:

@@ -114,6 +114,7 @@ class TFRecords(IndexedRecords):
         super().__init__(files, indexes, labelled=label is not None and label.longest == 1)
         image = self._features.get(self._names.get("image", ""))
         self.has_images = image is not None and image.kind == "bytes"
+        self.only_images = self.holds_only_images(self._names)
 
     def read_in(self, file: int, position: int) -> dict[str, Any]:
         start, end = self._offsets[file][position : position + 2].tolist()

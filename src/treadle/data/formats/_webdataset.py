@@ -45,6 +45,7 @@ class WebDataset(IndexedRecords):
             self._names = fields.rename(stored, _is_image_field, archives[0].file)
         super().__init__([tar.file for tar in archives], indexes, labelled="label" in self._names)
         self.has_images = "image" in self._names
+        self.only_images = self.holds_only_images(self._names)
 
     def read_in(self, file: int, position: int) -> dict[str, Any]:
         tar, members = self._archives[file], self._example(file, position)
