@@ -14,7 +14,9 @@ IMAGES = ("NHWC", "HWIO", "NHWC")
 
 
 @st.composite
-def convolutions(draw, *, width=4, stride=1, lhs_dilation=1, rhs_dilation=1, pad=3, groups=1):
+def convolutions(
+    draw, *, width=4, stride=1, lhs_dilation=1, rhs_dilation=1, pad=3, groups=1, channels=4
+):
     """A convolution and its operands. The arguments are upper bounds."""
     rank = draw(st.sampled_from([2, 2, 1, 3]))
 
@@ -26,8 +28,8 @@ def convolutions(draw, *, width=4, stride=1, lhs_dilation=1, rhs_dilation=1, pad
     padding = list(zip(each(-min(1, pad), pad), each(-min(1, pad), pad), strict=True))
     reach = (np.array(widths) - 1) * rhs_dilations - np.minimum(np.sum(padding, axis=1), 0)
     sizes = -(-reach // lhs_dilations) + each(1, 5)
-    batch, inputs, outputs = (draw(st.integers(1, 4)) for _ in range(3))
-    group_count = draw(st.integers(1, groups))
+    batch, inputs, outputs = (draw(st.integers(1, n)) for n in (4, channels, channels))
+    group_count = draw(st.integers(min(2, groups), groups))
     specs = [tuple(draw(st.permutations(range(rank + 2)))) for _ in range(3)]
     convolve = functools.partial(
         lax.conv_general_dilated,
@@ -47,8 +49,9 @@ KINDS = {
     "pointwise": convolutions(width=1, stride=2, pad=0),
     "strided": convolutions(stride=3),
     "transposed": convolutions(lhs_dilation=3),
-    "any": convolutions(stride=2, lhs_dilation=2, rhs_dilation=2, groups=3),
+    "any": convolutions(stride=2, lhs_dilation=2, rhs_dilation=2),
     "grouped": convolutions(stride=2, rhs_dilation=2, groups=3),
+    "depthwise": convolutions(width=2, stride=2, rhs_dilation=2, groups=3, channels=1),
 }
 
 
@@ -57,6 +60,14 @@ KINDS = {
 @given(data=st.data())
 def test_values_and_gradients_are_exact(kind, data):
     assert_same(*data.draw(KINDS[kind]))
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 1), (2, 2)])
+def test_kernels_larger_than_their_input(side, stride):
+    def convolve(x, kernel):
+        return lax.conv(x, kernel, (stride, stride), "SAME")
+
+    assert_same(convolve, integers((2, 3, side, side)), integers((4, 3, 5, 3), 1))
 
 
 def autoencode(x, kernel):

@@ -1,16 +1,22 @@
 """Which rules and options each back end gets. Only the CPU has any: they were measured there."""
 
 from collections.abc import Callable
+from platform import machine
 from typing import Any
 
 import jax
 from jax.extend.core import primitives
 
 from treadle.step._rewrites._convolution import convolution, transposed_convolution
+from treadle.step._rewrites._geometry import is_fast_in_loops
 from treadle.step._rewrites._interpreter import P, Rules, T, Traced, equations, rewrite
+from treadle.step._rewrites._normalisation import centre_and_scale
 from treadle.step._rewrites._pooling import max_pool_gradient
 
-_BEFORE_DIFFERENTIATION: Rules = {primitives.conv_general_dilated_p: transposed_convolution}
+_BEFORE_DIFFERENTIATION: Rules = {
+    primitives.conv_general_dilated_p: transposed_convolution,
+    (primitives.sub_p, primitives.mul_p): centre_and_scale,
+}
 _AFTER_DIFFERENTIATION: Rules = {
     primitives.conv_general_dilated_p: convolution,
     primitives.select_and_scatter_add_p: max_pool_gradient,
@@ -29,12 +35,15 @@ def loop_safe(fn: Callable[P, T], platform: str) -> Callable[P, T]:
 
 def fusable(traced: Traced, platform: str) -> bool:
     """Whether a traced step keeps its speed and its bits as the body of a loop."""
-    return not any(e.primitive is primitives.conv_general_dilated_p for e in equations(traced))
+    convolutions = (
+        e for e in equations(traced) if e.primitive is primitives.conv_general_dilated_p
+    )
+    return platform != "cpu" or all(map(is_fast_in_loops, convolutions))
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """XLA options for compiling a step."""
-    if platform != "cpu":
+    if platform != "cpu" or machine().lower() not in ("x86_64", "amd64"):
         return {}
     # YNNPACK keeps the reductions. Eigen is faster at convolutions and at narrow matmuls.
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}

@@ -12,18 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from treadle.step._rewrites._geometry import Axis, axes_of, channels_last
+from treadle.step._rewrites._grouped import depthwise, depthwise_kernel_gradient
 from treadle.step._rewrites._interpreter import bind
 
-
-@dataclasses.dataclass(frozen=True)
-class _Axis:
-    """How a convolution walks one spatial axis."""
-
-    stride: int
-    input_dilation: int
-    kernel_dilation: int
-    low: int
-    high: int
+# A depthwise convolution becomes one slice per tap, so the program grows with the kernel.
+_MAX_DEPTHWISE_TAPS = 49
 
 
 def convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
@@ -31,36 +25,20 @@ def convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
 
     XLA picks that layout itself only outside loops, and is slow without it.
     """
-    params, shape = eqn.params, eqn.outvars[0].aval.shape
-    if 0 in (*x.shape, *kernel.shape, *shape):
+    result = eqn.outvars[0].aval
+    if 0 in (x.size, kernel.size, result.size) or not jnp.issubdtype(x.dtype, jnp.floating):
         return None
-    lhs, rhs, out = params["dimension_numbers"]
-    walk = [params[name] for name in ("window_strides", "lhs_dilation", "rhs_dilation")]
-    axes = [_Axis(*steps, *sides) for *steps, sides in zip(*walk, params["padding"], strict=True)]
-    sizes = [shape[axis] for axis in out[2:]]
-    taps, outputs = math.prod(kernel.shape[axis] for axis in rhs[2:]), math.prod(sizes)
-    is_dense = params["feature_group_count"] == params["batch_group_count"] == 1
-    is_dense &= all(axis.stride == axis.kernel_dilation == 1 for axis in axes)
-    is_transposed = any(axis.input_dilation > 1 for axis in axes)
-    is_padded = any(axis.low or axis.high for axis in axes)
-
-    if lhs[1] == 0:
-        # A kernel's gradient. Its transposes are slow if their producers are fused into them.
-        x, kernel = lax.optimization_barrier(x), lax.optimization_barrier(kernel)
-    if is_dense and not is_transposed and not is_padded and 1 in (taps, outputs):
-        y = _matmul(eqn, x, kernel, is_pointwise=taps == 1)
-    else:
-        x = lax.transpose(x, (lhs[0], *lhs[2:], lhs[1]))
-        kernel = lax.transpose(kernel, (*rhs[2:], rhs[1], rhs[0]))
-        if is_dense and is_transposed:
-            y = (_swapped if taps > outputs else _by_phase)(eqn, x, kernel, axes, sizes)
-        else:
-            y = _direct(eqn, x, kernel, axes)
-    return lax.transpose(y, np.argsort((out[0], *out[2:], out[1])).tolist())
+    out = eqn.params["dimension_numbers"].out_spec
+    # Fused into the transposes and reshapes below, a producer would run slowly, and twice.
+    x, kernel = lax.optimization_barrier((x, kernel))
+    is_dense = eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1
+    form = _dense if is_dense else _grouped
+    y = form(eqn, x, kernel, axes_of(eqn), [result.shape[axis] for axis in out[2:]])
+    return lax.transpose(y.astype(result.dtype), np.argsort((out[0], *out[2:], out[1])).tolist())
 
 
 def transposed_convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
-    """`convolution` for the value alone: the original's gradients are the better ones to rewrite."""
+    """`convolution` for the value alone: the original's gradients take fewer operations."""
     if max(eqn.params["lhs_dilation"], default=1) == 1:
         return None
 
@@ -76,6 +54,63 @@ def transposed_convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Arr
     return y
 
 
+def _dense(
+    eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], sizes: Sequence[int]
+) -> jax.Array:
+    rhs = eqn.params["dimension_numbers"].rhs_spec
+    taps, outputs = math.prod(kernel.shape[axis] for axis in rhs[2:]), math.prod(sizes)
+    if all(axis == Axis(1, 1, 1, 0, 0) for axis in axes) and 1 in (taps, outputs):
+        return _matmul(eqn, x, kernel, is_pointwise=taps == 1)
+    x, kernel = _move_channels_last(eqn, x, kernel)
+    is_plain = all(axis.stride == axis.kernel_dilation == 1 for axis in axes)
+    if is_plain and any(axis.input_dilation > 1 for axis in axes):
+        return (_swapped if taps > outputs else _by_phase)(eqn, x, kernel, axes, sizes)
+    return channels_last(eqn, x, *_without_idle_taps(x, kernel, axes, sizes))
+
+
+def _grouped(
+    eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], sizes: Sequence[int]
+) -> jax.Array:
+    x, kernel = _move_channels_last(eqn, x, kernel)
+    groups = eqn.params["feature_group_count"]
+    if groups > 1:
+        is_small = math.prod(kernel.shape[:-2]) <= _MAX_DEPTHWISE_TAPS
+        if is_small and groups == x.shape[-1] == kernel.shape[-1]:
+            return depthwise(x, kernel, axes, sizes)
+        return channels_last(eqn, x, kernel, axes, groups)
+    groups = eqn.params["batch_group_count"]
+    if math.prod(sizes) <= _MAX_DEPTHWISE_TAPS and groups == len(x) == kernel.shape[-1]:
+        x, cotangent = jnp.swapaxes(x, 0, -1), jnp.moveaxis(kernel, -2, 0)
+        return depthwise_kernel_gradient(x, cotangent, axes, sizes)
+    # Groups of the batch, as in a kernel's gradient: one small convolution each.
+    x = x.reshape(groups, -1, *x.shape[1:])
+    kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[:-1], groups, -1), -2, 0)
+    y = lax.map(lambda pair: channels_last(eqn, pair[0], pair[1], axes), (x, kernel))
+    return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], -1)
+
+
+def _without_idle_taps(
+    x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], sizes: Sequence[int]
+) -> tuple[jax.Array, list[Axis]]:
+    """Drops the taps that only ever meet padding, as deep in a network on small images."""
+    trimmed = []
+    for index, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+        step, width = axis.kernel_dilation, kernel.shape[index]
+        start = max(0, -(((size - 1) * axis.stride - axis.low) // step))
+        stop = min(width, ((x.shape[1 + index] - 1) * axis.input_dilation + axis.low) // step + 1)
+        if start >= stop:
+            start, stop = 0, width
+        kernel = lax.slice_in_dim(kernel, start, stop, axis=index)
+        low, high = axis.low - start * step, axis.high - (width - stop) * step
+        trimmed.append(dataclasses.replace(axis, low=low, high=high))
+    return kernel, trimmed
+
+
+def _move_channels_last(eqn: Any, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    lhs, rhs, _ = eqn.params["dimension_numbers"]
+    return x.transpose(lhs[0], *lhs[2:], lhs[1]), kernel.transpose(*rhs[2:], rhs[1], rhs[0])
+
+
 def _matmul(eqn: Any, x: jax.Array, kernel: jax.Array, *, is_pointwise: bool) -> jax.Array:
     """A kernel of one tap, or one that covers the whole input, as in the former's gradient."""
     lhs, rhs, _ = eqn.params["dimension_numbers"]
@@ -88,43 +123,27 @@ def _matmul(eqn: Any, x: jax.Array, kernel: jax.Array, *, is_pointwise: bool) ->
         x = lax.transpose(x, (lhs[0], *lhs[2:], lhs[1]))
         matrix = lax.squeeze(lax.transpose(kernel, rhs), range(2, kernel.ndim))
         return dot(x, matrix, (((x.ndim - 1,), (1,)), ((), ())))
-    x_axes, kernel_axes = zip(*sorted(zip(lhs[1:], rhs[1:], strict=True)), strict=True)
-    return lax.expand_dims(dot(x, kernel, ((x_axes, kernel_axes), ((), ()))), range(1, x.ndim - 1))
-
-
-def _direct(eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[_Axis]) -> jax.Array:
-    last = len(axes) + 1
-    image = (0, last, *range(1, last))
-    y: jax.Array = bind(
-        eqn,
-        x,
-        kernel,
-        dimension_numbers=lax.ConvDimensionNumbers(
-            image, (last, last - 1, *range(last - 1)), image
-        ),
-        window_strides=tuple(axis.stride for axis in axes),
-        padding=tuple((axis.low, axis.high) for axis in axes),
-        lhs_dilation=tuple(axis.input_dilation for axis in axes),
-        rhs_dilation=tuple(axis.kernel_dilation for axis in axes),
-    )
-    return y
+    # The axis that may be sharded leads the merged ones, so that no data changes device.
+    rows = x.transpose(*lhs[1:], lhs[0]).reshape(-1, x.shape[lhs[0]])
+    columns = kernel.transpose(*rhs[1:], rhs[0]).reshape(len(rows), -1)
+    return lax.expand_dims(dot(rows, columns, (((0,), (0,)), ((), ()))), range(1, x.ndim - 1))
 
 
 def _swapped(
-    eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[_Axis], sizes: Sequence[int]
+    eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], sizes: Sequence[int]
 ) -> jax.Array:
     """The input slides over the kernel instead, which skips the zeros of its dilation."""
     spatial = tuple(range(1, len(axes) + 1))
     swapped = [
-        _Axis(1, 1, axis.input_dilation, size - 1 - axis.low, size - 1 - axis.high)
+        Axis(1, 1, axis.input_dilation, size - 1 - axis.low, size - 1 - axis.high)
         for axis, size in zip(axes, sizes, strict=True)
     ]
-    y = _direct(eqn, jnp.moveaxis(kernel, -1, 0), jnp.moveaxis(x, 0, -1), swapped)
+    y = channels_last(eqn, jnp.moveaxis(kernel, -1, 0), jnp.moveaxis(x, 0, -1), swapped)
     return jnp.swapaxes(lax.rev(y, spatial), 0, -1)
 
 
 def _by_phase(
-    eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[_Axis], sizes: Sequence[int]
+    eqn: Any, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], sizes: Sequence[int]
 ) -> jax.Array:
     """A transposed convolution as a plain one with a set of channels per output phase."""
     rank = len(axes)
@@ -137,12 +156,12 @@ def _by_phase(
         # Tap t of phase p reads kernel[t * step + axis.low % step - p].
         widths.append((before, taps * step - before - width))
         split += [taps, step]
-        plain.append(_Axis(1, 1, 1, low, -(-size // step) + taps - 1 - length - low))
+        plain.append(Axis(1, 1, 1, low, -(-size // step) + taps - 1 - length - low))
     kernel = jnp.pad(kernel, [*widths, (0, 0), (0, 0)]).reshape(*split, *kernel.shape[-2:])
     phases = tuple(range(1, 2 * rank, 2))
     kernel = lax.rev(kernel, phases).transpose(*range(0, 2 * rank + 1, 2), *phases, 2 * rank + 1)
     steps, channels = split[1::2], kernel.shape[-1]
-    y = _direct(eqn, x, kernel.reshape(*kernel.shape[: rank + 1], -1), plain)
+    y = channels_last(eqn, x, kernel.reshape(*kernel.shape[: rank + 1], -1), plain)
     blocks = y.shape[1:-1]
     y = y.reshape(y.shape[0], *blocks, *steps, channels)
     interleaved = itertools.chain(*((1 + i, 1 + rank + i) for i in range(rank)))

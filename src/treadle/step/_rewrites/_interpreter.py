@@ -1,7 +1,7 @@
 """Run a traced function again, with some of its operations replaced by a table of rules."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -15,7 +15,8 @@ T = TypeVar("T")
 Traced: TypeAlias = Any
 # `rule(eqn, *inputs)` returns what `bind(eqn, *inputs)` would, or None to decline.
 Rule: TypeAlias = Callable[..., Any]
-Rules: TypeAlias = Mapping[core.Primitive, Rule]
+# The key `(first, second)` matches `second(first(*a), *b)`, and its rule gets `eqn, *a, *b`.
+Rules: TypeAlias = Mapping[core.Primitive | tuple[core.Primitive, core.Primitive], Rule]
 
 # The operations that are entered, and the parameters that hold their bodies.
 _BODIES: Mapping[core.Primitive, tuple[str, ...]] = {
@@ -45,16 +46,27 @@ def evaluate(traced: Traced, rules: Rules, *args: Any) -> list[Any]:
     jaxpr = getattr(traced, "jaxpr", traced)
     values = dict(zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    def matches(eqn: core.JaxprEqn) -> Iterator[Any]:
+        if eqn.invars and isinstance(eqn.invars[0], core.Var):
+            maker = makers.get(eqn.invars[0])
+            if maker and (rule := rules.get((maker.primitive, eqn.primitive))):
+                yield rule(eqn, *map(read, (*maker.invars, *eqn.invars[1:])))
+        if rule := rules.get(eqn.primitive):
+            yield rule(eqn, *map(read, eqn.invars))
+        bodies = {name: _enter(eqn.params[name], rules) for name in _BODIES.get(eqn.primitive, ())}
+        yield bind(eqn, *map(read, eqn.invars), **bodies)
 
     for eqn in jaxpr.eqns:
         # Errors and profiles should still point at the user's own line and scope.
         scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
         with origin, eqn.ctx.manager:
-            outputs = _apply(eqn, rules, [read(atom) for atom in eqn.invars])
+            outputs = next(found for found in matches(eqn) if found is not None)
         outputs = outputs if eqn.primitive.multiple_results else [outputs]
         values.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
@@ -73,18 +85,11 @@ def equations(traced: Traced) -> Iterator[core.JaxprEqn]:
             yield from equations(body)
 
 
-def _apply(eqn: core.JaxprEqn, rules: Rules, inputs: Sequence[Any]) -> Any:
-    rule = rules.get(eqn.primitive)
-    if rule is not None and (outputs := rule(eqn, *inputs)) is not None:
-        return outputs
-    bodies = {name: _enter(eqn.params[name], rules) for name in _BODIES.get(eqn.primitive, ())}
-    return bind(eqn, *inputs, **bodies)
-
-
 def _enter(body: Traced, rules: Rules) -> Traced:
     if isinstance(body, tuple):
         return tuple(_enter(branch, rules) for branch in body)
-    if not any(eqn.primitive in rules for eqn in equations(body)):
+    present = {eqn.primitive for eqn in equations(body)}
+    if not any(present.issuperset(key if isinstance(key, tuple) else [key]) for key in rules):
         return body
     types = [var.aval for var in getattr(body, "jaxpr", body).invars]
     traced = jax.make_jaxpr(functools.partial(evaluate, body, rules))(*types)

@@ -1,0 +1,36 @@
+"""Writes a workload's examples as arrays that every library can read, and times a large matmul."""
+
+import sys
+import timeit
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.training.workloads import WORKLOADS
+from treadle import data
+
+
+def write_examples(workload, source, folder):
+    count = workload.steps * workload.batch_size
+    source = data.load(source, split=None if workload.data == "flowers" else "train")
+    resize = [data.Resize(workload.side), data.CenterCrop(workload.side)]
+    transforms = resize if workload.data == "flowers" else []
+    batch = next(data.Loader(source, count, shuffle=True, transforms=transforms).batches())
+    if len(batch["label"]) < count:
+        sys.exit(f"The workload needs {count} examples, but the data has {len(source)}.")
+    np.savez(folder / "examples.npz", image=batch["image"], label=batch["label"].astype("int32"))
+
+
+def matmul_flops_per_second(dtype):
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.block_until_ready(jnp.ones((size, size), dtype))
+    seconds = timeit.repeat(lambda: (x @ x).block_until_ready(), number=1, repeat=8)
+    return 2 * size**3 / min(seconds)
+
+
+if __name__ == "__main__":
+    name, source, folder, dtype = sys.argv[1:]
+    write_examples(WORKLOADS[name], source, Path(folder))
+    print(matmul_flops_per_second(dtype))

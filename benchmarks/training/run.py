@@ -1,0 +1,134 @@
+"""Trains each workload with Treadle and with each peer in turn, and prints medians and ratios.
+
+python -m benchmarks.training.run --fashion-mnist DIR --cifar10 DIR --flowers DIR
+"""
+
+import argparse
+import contextlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.training.worker import MODULES, Worker
+from benchmarks.training.workloads import WORKLOADS
+
+PEERS = ["treadle", "jax", "nnx", "keras:32", "pytorch", "lightning"]
+
+
+def prepare(name, source, folder, dtype="float32"):
+    """Writes the examples into `folder`, and returns the matmul peak in FLOP/s."""
+    command = [sys.executable, "-m", "benchmarks.training.prepare", name, source, folder, dtype]
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def speed(args, name, folder, peak):
+    workload, cache = WORKLOADS[name], args.cache or folder / "cache"
+    with contextlib.ExitStack() as stack:
+        workers = [Worker(p, python(args, p), name, folder, cache, args.dtype) for p in args.peers]
+        for worker in workers:
+            stack.callback(worker.close)
+        sizes = {worker.peer: worker.reply()["parameters"] for worker in workers}
+        if len(set(sizes.values())) > 1:
+            sys.exit(f"The models of {name} differ in their number of parameters: {sizes}.")
+        rounds = [[worker.round() for worker in workers] for _ in range(args.rounds)]
+
+    samples = workload.batch_size * workload.steps * workload.epochs
+    row("Library", "Samples/s", "Range", f"{args.peers[0]} is", "Of peak", "Peak MB", "Loss")
+    row(*["---"] * 7)
+    for index, peer in enumerate(args.peers):
+        rates = [samples / replies[index]["seconds"] for replies in rounds]
+        ratios = [replies[index]["seconds"] / replies[0]["seconds"] for replies in rounds]
+        rate, last = statistics.median(rates), rounds[-1][index]
+        row(
+            peer,
+            figure(rate),
+            f"{figure(min(rates))}-{figure(max(rates))}",
+            f"{statistics.median(ratios):.2f}x",
+            f"{rate * workload.flops_per_sample / peak:.0%}",
+            f"{last['peak_mb']:.0f}",
+            f"{last['loss']:.3g}",
+        )
+
+
+def start(args, name, folder, peak):
+    """Seconds from launching Python to the end of the first step, with an empty cache and after."""
+
+    def seconds(index, peer):
+        started, cache = time.perf_counter(), folder / f"start-{index}"
+        worker = Worker(peer, python(args, peer), name, folder, cache, args.dtype, True)
+        with contextlib.closing(worker):
+            worker.reply()
+            return time.perf_counter() - started
+
+    turns = [[seconds(*peer) for peer in enumerate(args.peers)] for _ in range(1 + args.starts)]
+    row("Library", "Cold start, s", "Warm start, s")
+    row(*["---"] * 3)
+    for peer, cold, *warm in zip(args.peers, *turns, strict=True):
+        row(peer, f"{cold:.1f}", f"{statistics.median(warm):.1f}")
+
+
+def python(args, peer):
+    uses_torch = peer.startswith(("pytorch", "lightning"))
+    return (
+        args.torch_python
+        if uses_torch
+        else args.keras_python
+        if "keras" in peer
+        else sys.executable
+    )
+
+
+def figure(rate):
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--fashion-mnist", help="a folder of IDX files")
+    add("--cifar10", help="a folder of CIFAR-10's binary files")
+    add("--flowers", help="a folder of photos, with a subfolder for each of five classes")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: those with data, but resnet18")
+    add("--peers", nargs="+", default=PEERS, help="LIBRARY[:SETTING]; ratios are to the first")
+    add("--measure", nargs="+", choices=["speed", "start"], default=["speed", "start"])
+    add("--rounds", type=int, default=5, help="timed rounds, after one to warm up")
+    add("--starts", type=int, default=1, help="warm starts, after the cold one")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--cache", type=Path, help="keeps compiled programs between measurements of speed")
+    add("--keras-python", default=sys.executable, help="an interpreter that has Keras and JAX")
+    add("--torch-python", default=sys.executable, help="one that has PyTorch and Lightning")
+    args = parser.parse_args()
+    libraries = {peer.partition(":")[0] for peer in args.peers}
+    if not libraries <= set(MODULES):
+        parser.error(f"the libraries are {', '.join(MODULES)}")
+    if args.dtype != "float32" and not libraries <= {"treadle", "pytorch"}:
+        parser.error("only treadle and pytorch run in bfloat16")
+    if min(args.rounds, args.starts) < 1:
+        parser.error("--rounds and --starts must be at least 1")
+    possible = [name for name, workload in WORKLOADS.items() if getattr(args, workload.data)]
+    args.workloads = args.workloads or [name for name in possible if name != "resnet18"]
+    if not args.workloads or not set(args.workloads) <= set(possible):
+        parser.error("give each workload's data with --fashion-mnist, --cifar10 or --flowers")
+    return args
+
+
+def main():
+    args = parse()
+    for name in args.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            peak = prepare(name, getattr(args, WORKLOADS[name].data), folder, args.dtype)
+            print(f"\n## {name}, {args.dtype}; matmul peak {peak / 1e9:,.0f} GFLOP/s")
+            for measure in args.measure:
+                print(flush=True)
+                {"speed": speed, "start": start}[measure](args, name, Path(folder), peak)
+
+
+if __name__ == "__main__":
+    main()
