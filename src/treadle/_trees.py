@@ -13,7 +13,7 @@ PyTree: TypeAlias = Any
 Pattern: TypeAlias = str | re.Pattern[str]
 
 
-def path_name(path: jax.tree_util.KeyPath) -> str:
+def path_name(path: jax.tree_util.KeyPath[Any]) -> str:
     """A leaf's path as text, such as `encoder/layers/0/kernel`."""
     return jax.tree_util.keystr(path, simple=True, separator="/")
 

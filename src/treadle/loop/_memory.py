@@ -28,17 +28,27 @@ class Memory:
     """Stands in for `Checkpoints` when there is no run directory."""
 
     def __init__(self) -> None:
-        self._cron: dict[str, Any] | None = None
+        self._cron: Cron | None = None
+        self._saved: dict[str, Any] | None = None
         self._best: tuple[State, dict[str, Any]] | None = None
 
-    def restore(self, state: State, *, cron: Cron) -> State:
+    def __enter__(self) -> None:
+        self._cron = None
+
+    def __exit__(self, *_: object) -> None:
+        # The trainer keeps its state however a fit ends, so the cron's must keep pace with it.
         if self._cron:
-            cron.load_state_dict(self._cron)
+            self._saved = self._cron.state_dict()
+
+    def restore(self, state: State, *, cron: Cron) -> State:
+        if self._saved and steps_done(state):
+            cron.load_state_dict(self._saved)
         cron.rewind(steps_done(state))
+        self._cron = cron
         return state
 
     def save(self, state: State, *, cron: Cron) -> None:
-        self._cron = cron.state_dict()
+        """Has nothing to do before the fit ends."""
 
     def save_best(self, state: State, results: Mapping[str, Any]) -> None:
         weights = dataclasses.replace(state, opt_state=None)

@@ -113,7 +113,7 @@ class Timings:
         self._last = now
         if is_leader() and seconds:
             # Just after a resume, `count` also covers steps that an earlier process timed.
-            examples = min(event.metrics["count"], steps * batch_size_so_far(event.state))
+            examples = min(event.metrics.get("count", 0), steps * batch_size_so_far(event.state))
             rates = {"examples_per_second": examples / seconds, "data_wait": waited / seconds}
             self._tracker.write(event.step, "train", {"seconds": seconds, **rates})
 

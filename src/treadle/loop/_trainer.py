@@ -5,28 +5,36 @@ import dataclasses
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeAlias, Unpack
 
 import optax
 
 from treadle._errors import TreadleError, require_count
 from treadle._trees import PyTree, named_leaves
-from treadle.loop._actions import Checkpoint, Log, Profile
+from treadle.loop._actions import Log, Profile
 from treadle.loop._cron import Action, Cron
 from treadle.loop._drive import drive
-from treadle.loop._evaluation import EarlyStopping, Evaluate, KeepBest
+from treadle.loop._evaluation import Evaluate
 from treadle.loop._feeder import Feeder, Goal
 from treadle.loop._memory import History, Memory
-from treadle.loop._progress import REFRESH_SECONDS, Progress, Timings
+from treadle.loop._plan import Plan, by_name
+from treadle.loop._progress import REFRESH_SECONDS, Progress
 from treadle.loop._signals import Signals, leave
 from treadle.loop._triggers import When
 from treadle.parallel import Layout, on_leader, to_host
 from treadle.report import write_report
-from treadle.run import HISTORY, TIMINGS, Checkpoints, JsonLines, Tracker, read_history, reserve
+from treadle.run import (
+    HISTORY,
+    Checkpoints,
+    JsonLines,
+    Tracker,
+    annotate,
+    read_history,
+    reserve,
+)
 from treadle.step import Loss, Plugin, State, Step, is_indexed, steps_done
 
-_CHECKPOINT_EVERY_SECONDS = 60.0
-_BATCHING = ("batch_size", "shuffle", "seed", "remainder")
+Store: TypeAlias = Checkpoints | Memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,92 +168,56 @@ class Trainer:
             mode: Whether its `"min"` or its `"max"` is best.
             patience: Stops after this many validations in a row with no gain.
         """
-        goal, named = Goal(epochs, steps), _named(valid)
-        if not named and (monitor, patience, eval_every_steps) != (None, None, None):
-            raise TreadleError("monitor, patience and eval_every_steps need validation data.")
-        if not self.run_dir and (checkpoint_every_steps or checkpoint_every_seconds):
-            raise TreadleError("Checkpoints need somewhere to go: pass Trainer(run_dir=...).")
-        if checkpoint_every_steps is None and checkpoint_every_seconds is None:
-            checkpoint_every_seconds = _CHECKPOINT_EVERY_SECONDS
-        logging: When = {"every_steps": log_every_steps, "every_epochs": 1, "at_end": True}
-        validating: When = {"every_epochs": 1}
-        if eval_every_steps is not None:
-            validating = {"every_steps": eval_every_steps}
-
-        with contextlib.ExitStack() as stack:
-            signals = stack.enter_context(Signals())
-            store: Checkpoints | Memory = self._memory
-            if self.run_dir:
-                store = Checkpoints(
-                    self.run_dir, keep=self._keep, settings=self._fixed(train, named)
-                )
-                record = stack.enter_context(reserve(store))
-                self._state, self._history.rows = self.step.init(), read_history(self.run_dir)
-            feeder = stack.enter_context(self._feeding(train, goal))
+        goal = Goal(epochs, steps)
+        plan = Plan(
+            by_name(valid),
+            eval_every_steps,
+            log_every_steps,
+            checkpoint_every_steps,
+            checkpoint_every_seconds,
+            monitor,
+            mode,
+            patience,
+        )
+        with (
+            Signals() as signals,
+            self._storing(train, plan) as store,
+            self._feeding(train, goal) as feeder,
+        ):
             progress = Progress(feeder, lambda: self._history.rows, shown=self._progress)
-
-            cron = Cron()
-            cron.schedule(feeder, at_end=True)
-            cron.schedule(progress, every_seconds=REFRESH_SECONDS, first_steps=1, at_end=True)
-            cron.schedule(Log(*self._trackers, write=None), name="treadle.log", **logging)
-            evaluate = None
-            if named:
-                log = Log(*self._trackers, write=progress.say)
-                evaluate = Evaluate(self.step.evaluate, named, log=log)
-                best = KeepBest(evaluate, store, monitor or "loss", mode)
-                cron.schedule(best, name="treadle.evaluate", **{**validating, "at_end": True})
-                if patience is not None:
-                    stopper = EarlyStopping(evaluate, monitor or "loss", mode, patience=patience)
-                    cron.schedule(stopper, name="treadle.early_stopping", **validating)
-            if isinstance(store, Checkpoints):
-                cron.schedule(Timings(feeder, JsonLines(store.run_dir / TIMINGS)), **logging)
-                cron.schedule(
-                    Checkpoint(store, cron),
-                    name="treadle.checkpoint",
-                    every_steps=checkpoint_every_steps,
-                    every_seconds=checkpoint_every_seconds,
-                    at_end=True,
-                )
-            for action, name, when in self._scheduled:
-                cron.schedule(action, name=name, **when)
-                if isinstance(action, Profile):
-                    stack.callback(action.close)
-
-            feeder.state = store.restore(feeder.state, cron=cron)
-            start = steps_done(feeder.state)
-            if feeder.goal_changed:
-                cron.carry_on()
-            if train is self._iterator:
-                feeder.continue_reading()
-            self._iterator = train if isinstance(train, Iterator) else None
-            if isinstance(store, Checkpoints):
-                details = {
-                    "summary": self.step.summary(),
-                    "steps_per_epoch": feeder.steps_per_epoch,
-                }
-                record({**details, "notes": self._notes})
-            else:
-                stack.callback(lambda: store.save(feeder.state, cron=cron))
-
+            cron, evaluate = self._assemble(plan, store, feeder, progress)
+            start = self._resume(store, feeder, cron, train)
+            interruption = 0
             if feeder.done or cron.stopped:
-                progress.say(
-                    f"The run ended at step {start}. Ask for more epochs or steps to go on."
-                )
-                interruption = 0
+                progress.say(f"The run ended at step {start}. Ask for a longer one to go on.")
             else:
                 resuming = f", from step {start}" if start else ""
                 progress.say(f"Training on {self.step.layout}{resuming}.")
                 with progress:
                     interruption = drive(feeder, cron, signals)
             if interruption:
-                if not (feeder.done or cron.stopped) and steps_done(feeder.state) > start:
-                    store.save(feeder.state, cron=cron)
+                store.save(feeder.state, cron=cron)
                 progress.say(f"Interrupted after step {steps_done(feeder.state)}.")
             else:
                 result = self._result(feeder.state, store, evaluate, start)
         if interruption or signals.received:
             leave(interruption or signals.received)
         return result
+
+    @contextlib.contextmanager
+    def _storing(self, train: Any, plan: Plan) -> Iterator[Store]:
+        if self.run_dir is None:
+            if plan.times_checkpoints:
+                raise TreadleError("Checkpoints need somewhere to go: pass Trainer(run_dir=...).")
+            with self._memory:
+                yield self._memory
+            return
+        data = train.fingerprint() if is_indexed(train) else "an iterable"
+        fixed = {**self.step.settings, "data": data, "user": self._settings, **plan.fingerprints()}
+        checkpoints = Checkpoints(self.run_dir, keep=self._keep, settings=fixed)
+        with reserve(checkpoints):
+            self._state, self._history.rows = self.step.init(), read_history(self.run_dir)
+            yield checkpoints
 
     @contextlib.contextmanager
     def _feeding(self, train: Any, goal: Goal) -> Iterator[Feeder]:
@@ -256,21 +228,41 @@ class Trainer:
         finally:
             self._state, self._feeder = feeder.state, None
             feeder.close()
+            for action, _, _ in self._scheduled:
+                if isinstance(action, Profile):
+                    action.close()
 
-    def _fixed(self, train: Any, valid: Mapping[str, Any]) -> dict[str, Any]:
-        """What a resumed run must share with the stored one."""
-        data = train.fingerprint() if is_indexed(train) else "an iterable"
-        fixed = {**self.step.settings, "data": data, "user": self._settings}
-        for name, loader in valid.items():
-            if is_indexed(loader):
-                # Evaluation is exact, so how its examples are batched is free to change.
-                given = loader.fingerprint().items()
-                fixed[f"{name} data"] = {k: v for k, v in given if k not in _BATCHING}
-        return fixed
+    def _assemble(
+        self, plan: Plan, store: Store, feeder: Feeder, progress: Progress
+    ) -> tuple[Cron, Evaluate | None]:
+        cron, evaluate = Cron(), None
+        cron.schedule(feeder, at_end=True)
+        cron.schedule(progress, every_seconds=REFRESH_SECONDS, first_steps=1, at_end=True)
+        plan.schedule_logging(cron, Log(*self._trackers, write=None))
+        if plan.valid:
+            log = Log(*self._trackers, write=progress.say)
+            evaluate = Evaluate(self.step.evaluate, plan.valid, log=log)
+            plan.schedule_validation(cron, evaluate, store)
+        if isinstance(store, Checkpoints):
+            plan.schedule_saving(cron, store, feeder)
+        for action, name, when in self._scheduled:
+            cron.schedule(action, name=name, **when)
+        return cron, evaluate
 
-    def _result(
-        self, state: State, store: Checkpoints | Memory, evaluate: Evaluate | None, start: int
-    ) -> Result:
+    def _resume(self, store: Store, feeder: Feeder, cron: Cron, train: Any) -> int:
+        """Picks up where the run left off, and returns that step."""
+        feeder.state = store.restore(feeder.state, cron=cron)
+        if feeder.goal_changed:
+            cron.carry_on()
+        if train is self._iterator:
+            feeder.continue_reading()
+        self._iterator = train if isinstance(train, Iterator) else None
+        if isinstance(store, Checkpoints):
+            summary, length = self.step.summary(), feeder.steps_per_epoch
+            annotate(store, summary=summary, steps_per_epoch=length, notes=self._notes)
+        return steps_done(feeder.state)
+
+    def _result(self, state: State, store: Store, evaluate: Evaluate | None, start: int) -> Result:
         step, best, best_model, metrics = steps_done(state), store.best_results(), None, {}
         if best:
             best_model = self.step.model(
@@ -283,17 +275,6 @@ class Trainer:
         history = on_leader(lambda: list(self._history.rows))
         model, digest = self.step.model(state), _digest(state.params)
         return Result(model, best_model, step, history, metrics, start or None, digest)
-
-
-def _named(valid: Any) -> dict[str, Any]:
-    named = dict(valid) if isinstance(valid, Mapping) else {} if valid is None else {"valid": valid}
-    for name, data in named.items():
-        if isinstance(data, Iterator) or hasattr(data, "__array__"):
-            raise TreadleError(
-                f"The validation data {name!r} must give its batches afresh at each pass, which a "
-                f"{type(data).__name__} cannot. Pass a data.Loader or a list of batches."
-            )
-    return named
 
 
 def _digest(params: PyTree) -> str:

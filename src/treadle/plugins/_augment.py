@@ -118,14 +118,17 @@ class Augment(Plugin):
                 f"mixup blends batch[{self.label!r}], which must be floating-point. For class "
                 "numbers, also pass one_hot=<number of classes>."
             )
-        shift_key, share_key = jax.random.split(key)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(share_key, jnp.arange(len(valid)))
-        shares = jax.vmap(lambda key: jax.random.beta(key, self.mixup, self.mixup))(keys)
         # Partners are valid rows only, so the amount of padding does not choose them.
         count = jnp.maximum(valid.sum(), 1)
-        shift = jax.random.randint(shift_key, (), 1, jnp.maximum(count, 2))
+
+        def draw(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            share_key, shift_key = jax.random.split(jax.random.fold_in(key, row))
+            shift = jax.random.randint(shift_key, (), 1, jnp.maximum(count, 2))
+            return jax.random.beta(share_key, self.mixup, self.mixup), shift
+
+        shares, shifts = jax.vmap(draw)(jnp.arange(len(valid)))
         (real,) = jnp.nonzero(valid, size=len(valid))
-        partners = real[(jnp.cumsum(valid) - 1 + shift) % count]
+        partners = real[(jnp.cumsum(valid) - 1 + shifts) % count]
 
         def blend(x: jax.Array) -> jax.Array:
             share = shares.reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype)

@@ -216,9 +216,7 @@ class Checkpoints:
         record = _record.read_run(self.run_dir)
         if record is None:
             _record.check_unused(self.run_dir, (_record.CHECKPOINTS, _record.BEST))
-        if record is None or not (
-            _shelf.saved_steps(self.run_dir) or _files.current(self.run_dir / _record.BEST)
-        ):
+        if record is None or not _shelf.has_progress(self.run_dir):
             return {}
         shared = [key for key in self._settings if key in record["settings"]]
         stored, given = (
@@ -243,11 +241,8 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def reserve(checkpoints: Checkpoints) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Holds a whole run directory, logs and report too, against this process as well as others.
-
-    It yields a function that adds details to `run.json`.
-    """
+def reserve(checkpoints: Checkpoints) -> Iterator[None]:
+    """Holds a whole run directory, logs and report too, against this process as well as others."""
     writer, run_dir = checkpoints._writer, checkpoints.run_dir
 
     def claim() -> None:
@@ -260,7 +255,7 @@ def reserve(checkpoints: Checkpoints) -> Iterator[Callable[[Mapping[str, Any]], 
     on_leader(claim)
     writer.reserved = True
     try:
-        yield lambda details: on_leader(lambda: checkpoints._write_record(details))
+        yield
         checkpoints.wait()
     except Exception:
         # The error on its way out matters more than one from the save, which is logged anyway.
@@ -270,6 +265,11 @@ def reserve(checkpoints: Checkpoints) -> Iterator[Callable[[Mapping[str, Any]], 
     finally:
         writer.reserved = False
         writer.unlock()
+
+
+def annotate(checkpoints: Checkpoints, **details: Any) -> None:
+    """Adds details to `run.json`."""
+    on_leader(lambda: checkpoints._write_record(details))
 
 
 @jax.jit

@@ -22,6 +22,11 @@ def saved_steps(run_dir: Path) -> list[int]:
     return [step for step in _mentioned(run_dir) if _files.current(folder_of(run_dir, step))]
 
 
+def has_progress(run_dir: Path) -> bool:
+    """Whether the run has saved anything. Until it has, its settings may still change."""
+    return bool(saved_steps(run_dir) or _files.current(run_dir / BEST))
+
+
 def newest_whole(run_dir: Path) -> tuple[str | None, list[int]]:
     """The folder of the newest checkpoint that passes its checksums, and the newer ones' steps."""
     damaged: dict[int, str] = {}

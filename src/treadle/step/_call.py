@@ -28,7 +28,7 @@ def watch_calls(
     if not hooked:
         return run(), work
     target = _target(model)
-    original = type(target)
+    original: Any = type(target)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal work

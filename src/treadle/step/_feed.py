@@ -204,5 +204,5 @@ def _joined_shares(layout: Layout, batches: Iterator[PyTree], size: int) -> Iter
             )
         arrays, valid, rows = last
         valid = np.zeros(rows, bool) if batch is None else valid
-        filled = _fill(*to_host((arrays, valid)), rows, np.arange(share))
+        filled = _fill(to_host(arrays), to_host(valid), rows, np.arange(share))
         yield _place(layout, filled, padded, size)

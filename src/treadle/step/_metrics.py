@@ -113,6 +113,9 @@ class Metrics(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         total = self.totals[name]
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            # A step's arrays are on Auto axes, and JAX will not compute on those in this context.
+            total = jax.device_get(total)
         return total.number() if isinstance(total, Number) else total
 
     def __iter__(self) -> Iterator[str]:

@@ -29,6 +29,7 @@ def open_model(model: Any, plugins: Sequence[Plugin] = ()) -> tuple[Adapter, Any
         adapters.append(adapt(made))
         return adapters[-1].split(made)
 
+    initial: Any
     if is_factory(model):
         make = jax.jit(take_apart, inline=True)
         initial, shapes = make, make.eval_shape()
@@ -66,8 +67,9 @@ def state_shardings(layout: Layout, shapes: State, adapter: Adapter) -> State:
                 return found
         return layout.sharding(path, leaf.shape)
 
+    replicated: State = jax.tree.map(lambda _: layout.replicated, shapes)
     return dataclasses.replace(
-        jax.tree.map(lambda _: layout.replicated, shapes),
+        replicated,
         params=params,
         opt_state=map_named(follow, shapes.opt_state),
         plugin_state=map_named(follow, shapes.plugin_state),

@@ -147,7 +147,7 @@ class Stages:
         grads, done = jax.grad(objective, has_aux=True)(self._trained(work.params))
         if scale is not None:
             grads = jax.tree.map(lambda grad: (grad / scale).astype(grad.dtype), grads)
-        return done.replace(params=work.params, grads=grads)
+        return Work.replace(done, params=work.params, grads=grads)
 
     def _update(self, work: Work) -> Work:
         trained = self._trained(work.params)
@@ -176,10 +176,11 @@ def _strong_copy(leaf: Any) -> jax.Array:
 
 def _like(what: str, new: PyTree, old: PyTree) -> PyTree:
     """`new` in the dtypes of `old`, so that state never drifts to another type."""
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    structures: Any = jax.tree.structure(old), jax.tree.structure(new)
+    if structures[0] != structures[1]:
         raise TreadleError(
-            f"The step changed the structure of {what}, from {jax.tree.structure(old)} to "
-            f"{jax.tree.structure(new)}. State must be complete from the start."
+            f"The step changed the structure of {what}, from {structures[0]} to "
+            f"{structures[1]}. State must be complete from the start."
         )
 
     def cast(path: str, before: jax.Array) -> jax.Array:

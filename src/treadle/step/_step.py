@@ -1,5 +1,6 @@
 """`Step`: a model, an optimizer, a loss and plugins, compiled for a layout."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -25,6 +26,8 @@ from treadle.step._summary import summarize
 from treadle.step._tally import Tally, stack_rows
 
 _FETCH_EVERY_BATCHES = 64
+# Optimising the code of random initialisers takes seconds a layer, which few weights never repay.
+_QUICK_INIT_MAX_PARAMS = 2**23
 
 
 class Step:
@@ -99,17 +102,20 @@ class Step:
 
     def init(self) -> State:
         """The state before the first step, placed on the layout."""
+        size = sum(leaf.size for leaf in jax.tree.leaves(self._shapes.params))
+        quick = self.layout.platform == "cpu" and size <= _QUICK_INIT_MAX_PARAMS
+        jit = functools.partial(
+            jax.jit,
+            out_shardings=self._shardings,
+            compiler_options={"xla_backend_optimization_level": 0} if quick else None,
+        )
+        state: State
         with jax.set_mesh(self.layout.mesh):
-            state: State
             if callable(self._initial):
-                make = jax.jit(
-                    lambda: self._stages.init(*self._initial()), out_shardings=self._shardings
-                )
-                state = make()
+                state = jit(lambda: self._stages.init(*self._initial()))()
             else:
                 where = (self._shardings.params, self._shardings.model_state)
-                arrays = jax.tree.map(_put, self._initial, where)
-                state = jax.jit(self._stages.init, out_shardings=self._shardings)(*arrays)
+                state = jit(self._stages.init)(*jax.tree.map(_put, self._initial, where))
         return state
 
     def __call__(self, state: State, batch: PyTree) -> tuple[State, Metrics]:
@@ -154,6 +160,9 @@ class Step:
         check_alive(state)
         with jax.set_mesh(self.layout.mesh):
             arrays = _copy_weights(state)
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            # Under Explicit axes, unmodified layers run only on weights that are not split.
+            arrays = jax.device_put(arrays, jax.sharding.PartitionSpec())
         return self._stages.adapter.build(*arrays, key=jax.random.key(0), training=False)
 
     def summary(self) -> str:

@@ -1,5 +1,6 @@
 """Merging the metrics of many steps on the host."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -39,6 +40,7 @@ class Tally:
     def add(self, rows: Rows) -> None:
         for name, series in rows.items():
             leaves, structure = jax.tree.flatten(series)
+            unflatten = functools.partial(jax.tree.unflatten, structure)
             leaves = [_widen(leaf) for leaf in leaves]
             earlier = self._restored.pop(name, None) or jax.tree.leaves(self._totals.get(name))
             if earlier:
@@ -48,11 +50,11 @@ class Tally:
             if not len(leaves[0]):
                 continue
             if type(series).merge is Metric.merge:
-                total = structure.unflatten([np.add.accumulate(leaf)[-1] for leaf in leaves])
+                total = unflatten([np.add.accumulate(leaf)[-1] for leaf in leaves])
             elif isinstance(series, Latest):
                 total = Latest(leaves[0][-1])
             else:
-                total, *later = (structure.unflatten(row) for row in zip(*leaves, strict=True))
+                total, *later = (unflatten(row) for row in zip(*leaves, strict=True))
                 for other in later:
                     total = jax.tree.map(_widen, total.merge(other))
             self._totals[name] = total

@@ -35,11 +35,11 @@ def adapt(model: Any) -> Adapter:
     """The adapter for `model`."""
     if isinstance(model, Linen):
         return LinenAdapter(model)
-    if _holds(model, "flax.linen") or any(isinstance(x, Linen) for x in jax.tree.leaves(model)):
+    if _holds(model, Linen) or _holds(model, _module_class("flax.linen")):
         raise TreadleError("Pass a Linen model as one treadle.linen(module, variables).")
-    if _holds(model, "flax.nnx"):
+    if _holds(model, _module_class("flax.nnx")):
         return NnxAdapter(model)
-    return PytreeAdapter(model, equinox=_holds(model, "equinox"))
+    return PytreeAdapter(model, equinox=_holds(model, _module_class("equinox")))
 
 
 def is_factory(model: Any) -> bool:
@@ -47,8 +47,11 @@ def is_factory(model: Any) -> bool:
     return inspect.isroutine(model) or inspect.isclass(model) or type(model) is functools.partial
 
 
-def _holds(model: Any, library: str) -> bool:
+def _module_class(library: str) -> Any:
     # A library that was never imported cannot have made the model, so this imports none.
-    module: Any = getattr(sys.modules.get(library), "Module", ())
-    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, module))
-    return any(isinstance(node, module) for node in nodes)
+    return getattr(sys.modules.get(library), "Module", ())
+
+
+def _holds(model: Any, kind: Any) -> bool:
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)

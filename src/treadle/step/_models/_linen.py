@@ -1,5 +1,6 @@
 """Flax Linen modules."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from treadle._errors import TreadleError
 from treadle._trees import PyTree, path_name
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
 class Linen:
     """A Linen module with its variables. Calling it applies the module.
 
@@ -18,24 +21,19 @@ class Linen:
     `training` keyword.
     """
 
-    def __init__(
-        self,
-        module: Any,
-        variables: Mapping[str, PyTree],
-        key: jax.Array | None = None,
-        training: bool = False,
-    ) -> None:
-        self.module = module
-        self.variables = dict(variables)
-        self._key = key
-        self._training = training
+    module: Any = dataclasses.field(metadata={"static": True})
+    variables: dict[str, PyTree]
+    key: jax.Array | None = None
+    training: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._key is not None and "rngs" not in kwargs:
+        if self.key is not None and "rngs" not in kwargs:
             # Linen draws from "params" for any stream that it was not given.
-            self._key, params, dropout = jax.random.split(self._key, 3)
+            later, params, dropout = jax.random.split(self.key, 3)
+            # A model in evaluation stays unchanged, so that it is safe to close over in a jit.
+            self.key = later if self.training else self.key
             kwargs["rngs"] = {"params": params, "dropout": dropout}
-        mutable = [name for name in self.variables if name != "params" and self._training]
+        mutable = [name for name in self.variables if name != "params" and self.training]
         outputs, written = self.module.apply(self.variables, *args, mutable=mutable, **kwargs)
         self.variables.update(written)
         return outputs
@@ -48,7 +46,7 @@ def linen(module: Any, variables: Mapping[str, PyTree]) -> Linen:
             "treadle.linen needs all that module.init returned, a dict with the key 'params'. "
             "If you have only the parameters, pass {'params': params}."
         )
-    return Linen(module, variables)
+    return Linen(module, dict(variables))
 
 
 class LinenAdapter:

@@ -23,8 +23,8 @@ class NnxAdapter:
         for module in _outermost_modules(evaluating):
             module.eval()
         self._graphs = {True: nnx.graphdef(training), False: nnx.graphdef(evaluating)}
-        _, params, random, rest = nnx.split(model, nnx.Param, nnx.RngState, ...)
-        self._structures = jax.tree.structure(params), jax.tree.structure(rest)
+        params, random, rest = _variables(model)
+        self._structures: Any = jax.tree.structure(params), jax.tree.structure(rest)
         self._random = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), random)
         specs = nnx.to_pure_dict(nnx.get_partition_spec(params))
         leaves = jax.tree.leaves_with_path(specs, is_leaf=lambda x: isinstance(x, PartitionSpec))
@@ -33,12 +33,13 @@ class NnxAdapter:
     def split(self, model: Any) -> tuple[PyTree, PyTree]:
         from flax import nnx
 
-        _, params, _, rest = nnx.split(model, nnx.Param, nnx.RngState, ...)
+        params, _, rest = _variables(model)
         return nnx.to_pure_dict(params), nnx.to_pure_dict(rest)
 
     def build(self, params: PyTree, state: PyTree, *, key: jax.Array, training: bool) -> Any:
         from flax import nnx
 
+        structure: Any
         shapes, structure = jax.tree.flatten(self._random)
         random = structure.unflatten(
             jax.random.split(jax.random.fold_in(key, i), like.shape)
@@ -49,6 +50,12 @@ class NnxAdapter:
         params = self._structures[0].unflatten(jax.tree.leaves(params))
         state = self._structures[1].unflatten(jax.tree.leaves(state))
         return nnx.merge(self._graphs[training], params, random, state, copy=True)
+
+
+def _variables(model: Any) -> Any:
+    from flax import nnx
+
+    return nnx.state(model, nnx.Param, nnx.RngState, ...)
 
 
 def _outermost_modules(model: Any) -> list[Any]:

@@ -36,7 +36,7 @@ class PytreeAdapter:
         training = evaluating = model.model if self._stateful else model
         if equinox:
             training, evaluating = self._equinox_modes(training)
-        self._static = {
+        self._static: Any = {
             mode: jax.tree.flatten(jax.tree.map(lambda x: _ARRAY if self._is_array(x) else x, tree))
             for mode, tree in ((True, training), (False, evaluating))
         }
