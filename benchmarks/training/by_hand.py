@@ -55,12 +55,15 @@ def apply(layers, params, statistics, x, step):
                 kept = (0.9 * kept[0] + 0.1 * mean, 0.9 * kept[1] + 0.1 * variance)
             case Pool(size):
                 padding = "SAME" if size % 2 else "VALID"
-                x = lax.reduce_window(x, -np.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), padding)
+                x = lax.reduce_window(
+                    x, -np.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), padding
+                )
             case Dropout(rate):
                 key = jax.random.fold_in(jax.random.key(0), step)
                 x = jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
-            case Branches(join, *sides):
-                results = [apply(*side, x, step) for side in zip(sides, p, kept, strict=True)]
+            case Branches(join, first, second):
+                sides = zip((first, second), p, kept, strict=True)
+                results = [apply(*side, x, step) for side in sides]
                 (left, right), kept = zip(*results, strict=True)
                 x = left + right if join == "add" else jnp.concatenate([left, right], -1)
             case "flatten":

@@ -39,10 +39,8 @@ def main():
     # Totals, since a median would leave out the rounds that hold a checkpoint.
     quiet = sum(quiet["seconds"] for quiet, _ in rounds)
     extra = [saving["seconds"] - quiet["seconds"] for quiet, saving in rounds]
-    error = statistics.stdev(extra) * math.sqrt(len(extra))
-    print(
-        f"Logging and checkpoints cost {sum(extra) / quiet:.1%} (standard error {error / quiet:.1%})"
-    )
+    cost, error = sum(extra) / quiet, statistics.stdev(extra) * math.sqrt(len(extra)) / quiet
+    print(f"Logging and checkpoints cost {cost:.1%} (standard error {error:.1%})")
     for done in sorted({math.ceil(len(rounds) * fifth / 5) for fifth in range(1, 6)}):
         print(f"Peak memory after {done * steps:,} steps: {rounds[done - 1][1]['peak_mb']:.0f} MB")
 
