@@ -49,6 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(2)
         return 2
     except KeyboardInterrupt:
+        if argv is None:
+            # An ordinary exit would wait for threads, and a second Ctrl-C means now.
+            sys.stderr.flush()
+            os._exit(130)
         return 130
     return 0
 

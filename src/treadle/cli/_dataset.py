@@ -64,7 +64,7 @@ class Dataset:
         )
         if classes and data.labels(source) is None:
             raise TreadleError(
-                f"{self} has no labels{f' in its {split} split' if split else ''} to score against. "
+                f"{self}{f' ({split} split)' if split else ''} has no labels to score against. "
                 "Put the images in a subfolder per class, or use 'treadle predict'."
             )
         return source

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from treadle._errors import TreadleError
 from treadle.cli import _flags
-from treadle.cli._output import describe_scores, print_json, print_result
+from treadle.cli._output import describe_scores, print_json, print_result, stdout_reserved
 
 if TYPE_CHECKING:
     from treadle.cli._trained import Trained
@@ -31,12 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from treadle.cli._trained import Trained
 
-    layout = _flags.open_devices(args)
-    trained = Trained.open(args.run_dir, best=args.best)
-    source = _chosen_data(args, trained) if args.data or args.split else _validation_data(trained)
-    step, state = trained.on_devices(layout)
-    loader = trained.task.loader(source, trained.flags["batch-size"])
-    scores = trained.task.scores(step.evaluate(state, loader))
+    with stdout_reserved():
+        layout = _flags.open_devices(args)
+        trained = Trained.open(args.run_dir, best=args.best)
+        is_chosen = args.data or args.split
+        source = _chosen_data(args, trained) if is_chosen else _validation_data(trained)
+        step, state = trained.on_devices(layout)
+        loader = trained.task.loader(source, trained.flags["batch-size"])
+        scores = trained.task.scores(step.evaluate(state, loader))
     if args.json:
         print_json({"steps": trained.weights.step, **scores})
     else:

@@ -1,11 +1,13 @@
 """What the commands print. Results go to standard output and everything else to standard error."""
 
+import contextlib
 import csv
 import json
 import math
+import os
 import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -21,6 +23,20 @@ def printable(text: str) -> str:
         else character
         for character in text
     )
+
+
+@contextlib.contextmanager
+def stdout_reserved() -> Iterator[None]:
+    """Diverts to standard error what a user's model or a native library, such as Gloo, prints."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def say(message: str) -> None:

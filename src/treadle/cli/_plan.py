@@ -21,7 +21,7 @@ _MAX_NATIVE_SIDE = 128
 _PHOTO_SIDE = 64
 _MIN_DEFAULT_STEPS = 300
 _FINAL_RATE_SHARE = 0.02
-_PRETRAINED_RATE_SHARE = 0.1
+_PRETRAINED_RATE_SHARE = 0.03
 _FROZEN = {"head": re.compile(r"^(?!fc/)"), "top": re.compile(r"^(?!fc/|layer4/)")}
 
 
@@ -54,7 +54,7 @@ def training_flags(args: argparse.Namespace, task: Task, source: data.Source) ->
     # Grey data is often digits or letters, which a flip would change.
     is_photo = task.classes is not None and task.image_shape[2] == 3
     batch_size = min(128 if len(source) >= 10_000 and not args.pretrained else 32, len(source))
-    rate = 0.01 if args.model == "cnn" else 0.003
+    rate = 0.01 if args.model == "cnn" or args.pretrained else 0.003
     height, width, _ = task.image_shape
     return {
         "model": args.model,
@@ -88,7 +88,7 @@ def training_input(
         chosen.append(plugins.Augment(pad_crop=max(1, min(size) // 8), flip=flip))
     elif flags["augment"] != "none":
         # The loader caches what a leading Resize gives, so that large photos are decoded once.
-        crop = data.RandomResizedCrop(size, scale=(0.35, 1.0))
+        crop = data.RandomResizedCrop(size, scale=(0.5, 1.0))
         transforms = [data.Resize(round(1.25 * max(size))), crop, *[data.RandomFlip()] * flip]
     if flags["accumulate"] > 1:
         chosen.append(plugins.Accumulate(flags["accumulate"]))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle._errors import TreadleError
 from treadle.cli import _flags
-from treadle.cli._output import print_csv, print_json, print_table
+from treadle.cli._output import print_csv, print_json, print_table, stdout_reserved
 
 if TYPE_CHECKING:
     from treadle.cli._task import Task
@@ -41,6 +41,12 @@ def run(args: argparse.Namespace) -> None:
             "There is nothing to predict. Give image files, folders, or --list FILE."
         )
 
+    with stdout_reserved():
+        rows = _predict(args, files)
+    _PRINTERS[args.format](rows)
+
+
+def _predict(args: argparse.Namespace, files: list[str]) -> list[dict[str, Any]]:
     from treadle import data
     from treadle.cli._trained import Trained
 
@@ -53,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     rows = answers(task, lambda fn: step.predict(state, loader, fn))
     skipped = loader.skipped
     names = [source.name(index) for index in range(len(source)) if index not in skipped]
-    _PRINTERS[args.format]([{"file": name, **row} for name, row in zip(names, rows, strict=True)])
+    return [{"file": name, **row} for name, row in zip(names, rows, strict=True)]
 
 
 def _classify(task: Task, predict: Any) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle._errors import TreadleError
 from treadle.cli import _flags
-from treadle.cli._output import describe_scores, print_json, print_result
+from treadle.cli._output import describe_scores, print_json, print_result, stdout_reserved
 
 MODELS = ("cnn", "mlp", "squeezenet", "resnet18", "autoencoder")
 
@@ -107,11 +107,13 @@ def train_and_print(args: argparse.Namespace, data: Any, data_name: str) -> None
         raise TreadleError(f"--pretrained needs --model resnet18, got --model {args.model}.")
     if args.fine_tune and not args.pretrained:
         raise TreadleError("--fine-tune chooses among pretrained layers. Add --pretrained.")
-    args.run_dir = args.run_dir or Path("runs", f"{data_name}-{args.model.rpartition(':')[2]}")
+    default = Path("runs", f"{data_name}-{args.model.rpartition(':')[2]}")
+    args.run_dir = (args.run_dir or default).expanduser()
 
     from treadle.cli._training import train
 
-    outcome = train(args, data)
+    with stdout_reserved():
+        outcome = train(args, data)
     if args.json:
         print_json(outcome)
     else:

@@ -3,28 +3,25 @@
 import argparse
 import dataclasses
 import functools
-import os
 import warnings
 from pathlib import Path
 from typing import Any
 
-from treadle import data, report, run, vision
+from treadle import data, run, vision
 from treadle._errors import TreadleError
 from treadle.cli import _plan
-from treadle.cli._dataset import Dataset, spread
+from treadle.cli._dataset import Dataset
 from treadle.cli._flags import open_devices
 from treadle.cli._output import say
+from treadle.cli._samples import list_files, write_report
 from treadle.cli._task import Task, read_description
 from treadle.loop import Trainer, find_learning_rate
-from treadle.parallel import is_leader
-
-_SHOWN_PREDICTIONS = 40
-_SHOWN_RECONSTRUCTIONS = 15
 
 
 def train(args: argparse.Namespace, paths: list[str] | None) -> dict[str, Any]:
     """Trains or resumes, and returns what --json prints."""
     layout = open_devices(args)
+    run_dir = args.run_dir
     labelled = args.model != "autoencoder"
     dataset = Dataset(paths, args.valid, args.image_field, args.label_field, args.skip_damaged)
     source = dataset.training(labelled=labelled, channels=3 if args.pretrained else None)
@@ -37,7 +34,7 @@ def train(args: argparse.Namespace, paths: list[str] | None) -> dict[str, Any]:
     if valid is None:
         source, valid = data.split(source, args.valid_fraction, seed=args.seed)
     flags = _plan.training_flags(args, task, source)
-    stored = _stored_settings(args.run_dir, flags)
+    stored = _stored_settings(run_dir, flags)
     say(_describe_data(task, len(source), len(valid), is_held_out))
 
     task, model = _starting_point(task, flags)
@@ -61,7 +58,7 @@ def train(args: argparse.Namespace, paths: list[str] | None) -> dict[str, Any]:
         model,
         make_optimizer(_plan.schedule(**schedule)),
         task.loss,
-        run_dir=args.run_dir,
+        run_dir=run_dir,
         settings={"flags": flags, "task": dataclasses.asdict(task), "schedule": schedule},
         notes={"data": dataset.as_notes(), "validation": valid_loader.fingerprint()["content"]},
         report=False,
@@ -76,15 +73,15 @@ def train(args: argparse.Namespace, paths: list[str] | None) -> dict[str, Any]:
         mode="max" if labelled else "min",
     )
     results = result.metrics["valid"]
-    _write_report(args.run_dir, trainer, task, valid, results)
+    write_report(run_dir, trainer, task, valid_loader, results)
     if is_held_out:
-        _list_files(args.run_dir / "valid-files.txt", valid)
+        list_files(run_dir / "valid-files.txt", valid)
     return {
         "steps": result.steps,
         "resumed_from": result.resumed_from,
         "params_sha256": result.params_sha256,
         "valid": task.scores(results),
-        "run_dir": str(args.run_dir),
+        "run_dir": str(run_dir),
     }
 
 
@@ -103,11 +100,11 @@ def _starting_point(task: Task, flags: dict[str, Any]) -> tuple[Task, Any]:
 
 def _stored_settings(run_dir: Path, flags: dict[str, Any]) -> dict[str, Any] | None:
     """The settings of the run to resume, if there is one. Its flags must be the same."""
-    if run.read_run(run_dir) is None or not _has_checkpoint(run_dir):
+    if run.read_run(run_dir) is None or not run.has_progress(run_dir):
         return None
     stored: dict[str, Any] = read_description(run_dir)["settings"]["user"]
     changes = [
-        f"  --{name}: was {stored['flags'].get(name) or 'not given'}, now {value or 'not given'}"
+        f"  --{name}: was {_shown(stored['flags'].get(name))}, now {_shown(value)}"
         for name, value in flags.items()
         if stored["flags"].get(name) != value
     ]
@@ -124,9 +121,8 @@ def _stored_settings(run_dir: Path, flags: dict[str, Any]) -> dict[str, Any] | N
     return stored
 
 
-def _has_checkpoint(run_dir: Path) -> bool:
-    """A run that failed before it saved anything may be tried again with other flags."""
-    return any(run_dir.glob("checkpoints/[0-9]*")) or (run_dir / "best").exists()
+def _shown(value: object) -> object:
+    return "not given" if value is None else value
 
 
 def _explain_kept_schedule(schedule: dict[str, Any], steps: int) -> None:
@@ -149,31 +145,3 @@ def _describe_data(task: Task, training: int, validation: int, is_held_out: bool
         f"{'x'.join(map(str, task.image_shape))}, and {validation:,}"
         f"{' held out' if is_held_out else ''} to validate."
     )
-
-
-def _write_report(
-    run_dir: Path, trainer: Trainer, task: Task, valid: data.Source, results: dict[str, Any]
-) -> None:
-    def show(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        outputs = task.apply(model, batch["image"])
-        if task.classes is None:
-            return {"images": batch["image"], "reconstructions": outputs}
-        return {
-            "images": batch["image"],
-            "labels": batch["label"],
-            "predictions": outputs.argmax(1),
-        }
-
-    count = _SHOWN_PREDICTIONS if task.classes else _SHOWN_RECONSTRUCTIONS
-    some = data.subset(valid, spread(len(valid), count))
-    samples = trainer.predict(task.loader(some, len(some)), show)
-    if is_leader():
-        confusion = getattr(results.get("confusion"), "matrix", None)
-        report.write_report(run_dir, classes=task.classes, confusion=confusion, **samples)
-
-
-def _list_files(path: Path, source: data.Source) -> None:
-    """Records which image files were held out, in the form that 'predict --list' reads."""
-    if is_leader() and os.path.isfile(source.name(0)):
-        names = (os.path.abspath(source.name(index)) for index in range(len(source)))
-        run.write_atomically(path, os.fsencode("".join(f"{name}\n" for name in names)))

@@ -79,11 +79,10 @@ class Autoencoder(nnx.Module):
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = images
-        *hidden, output = [*self.encoder, *self.decoder]
-        for layer in hidden:
+        for layer in (*self.encoder, *self.decoder[:-1]):
             x = jax.nn.relu(layer(x))
         # The decoder rounds each side up to a multiple of 8.
-        return jax.nn.sigmoid(output(x))[:, : images.shape[1], : images.shape[2]]
+        return jax.nn.sigmoid(self.decoder[-1](x))[:, : images.shape[1], : images.shape[2]]
 
 
 class _ConvNorm(nnx.Module):

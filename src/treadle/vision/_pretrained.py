@@ -76,7 +76,7 @@ def pretrained_resnet18(
             f"{weights_file} is not a timm ResNet-18: it also holds {min(unused)}. "
             f"Use weights such as {_DEFAULT_WEIGHTS}."
         )
-    model = nnx.merge(graph, state)
+    model: Any = nnx.merge(graph, state)
     model.eval()
     return Pretrained(model, *preprocessing)
 

@@ -1,0 +1,142 @@
+"""evaluate, predict, report and export, on one small run."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file
+
+from tests.cli.commands import COLOURS, refusal, treadle, write_photos
+from treadle import Trainer, data, load
+
+# Each means something to a spreadsheet, a browser or a terminal.
+NAMES = ["=1+1", "<b>[red]$x$", "\x1b[31mblue"]
+CLASSES = dict(zip(NAMES, COLOURS.values(), strict=True))
+
+WITHOUT_TREADLE = """
+import sys
+sys.modules.update(treadle=None, flax=None)
+import jax.export, numpy as np
+model = jax.export.deserialize(bytearray(open("model.jaxexport", "rb").read()))
+images = np.load("images.npy")
+assert model.call(images[:1]).shape == (1, 3)
+np.save("logits.npy", model.call(images))
+"""
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The photos, a run that has been moved since, and its validation scores."""
+    folder = tmp_path_factory.mktemp("trained")
+    photos = write_photos(folder / "photos", CLASSES, count=20)
+    flags = ("--steps", 30, "--image-size", 8, "--layout", "data=1", "--json")
+    valid = treadle("train", photos, *flags, "--run-dir", folder / "old/run").json["valid"]
+    return photos, (folder / "old/run").rename(folder / "run"), valid
+
+
+def test_evaluate_repeats_the_runs_validation(trained):
+    _, run_dir, valid = trained
+    scores = treadle("evaluate", run_dir, "--json").json
+    assert scores == pytest.approx({**valid, "steps": 30}, rel=1e-3)
+
+
+def test_evaluate_numbers_other_data_by_the_runs_classes(trained, tmp_path):
+    _, run_dir, _ = trained
+    write_photos(tmp_path / "new", {NAMES[0]: CLASSES[NAMES[0]]}, count=5, seed=1)
+    command = ("evaluate", run_dir, tmp_path / "new", "--layout", "data=1")
+    assert "accuracy 100.00%" in treadle(*command, "--best").out
+    write_photos(tmp_path / "new", {"mauve": (150, 50, 150)})
+    assert "'mauve', which is not among the training classes" in refusal(*command)
+
+
+def test_evaluate_refuses_to_split_changed_data(trained):
+    photos, run_dir, _ = trained
+    added = shutil.copy(photos / NAMES[0] / "0.png", photos / NAMES[0] / "00.png")
+    try:
+        assert "has changed since training" in refusal("evaluate", run_dir)
+    finally:
+        added.unlink()
+
+
+def test_predict_repeats_the_validation_scores(trained):
+    _, run_dir, valid = trained
+    rows = treadle("predict", run_dir, "--list", run_dir / "valid-files.txt", "--json").json
+    assert len(rows) == valid["count"] == 12
+    assert [row["class"] for row in rows] == [row["file"].split("/")[-2] for row in rows]
+    loss = -np.log([row["probability"] for row in rows]).mean()
+    assert loss == pytest.approx(valid["loss"], abs=1e-4)
+
+
+def test_names_stay_text(trained):
+    photos, run_dir, _ = trained
+    rows = list(csv.DictReader(io.StringIO(treadle("predict", run_dir, photos, "--csv").out)))
+    assert {row["class"] for row in rows} == {"'=1+1", NAMES[1], r"\x1b[31mblue"}
+    table = treadle("predict", run_dir, photos).out
+    assert NAMES[1] in table
+    assert "\x1b" not in table
+    assert "<b>" not in (run_dir / "report.html").read_text()
+
+
+def test_predict_names_or_skips_what_it_cannot_read(trained, tmp_path):
+    photos, run_dir, _ = trained
+    good, cut = photos / NAMES[0] / "0.png", tmp_path / "cut.png"
+    cut.write_bytes(good.read_bytes()[:90])
+    assert "cut.png" in refusal("predict", run_dir, cut, good)
+    assert "absent.png" in refusal("predict", run_dir, tmp_path / "absent.png")
+    assert "nothing to predict" in refusal("predict", run_dir)
+    rows = treadle("predict", run_dir, cut, good, "--json", "--skip-damaged").json
+    assert [(row["file"], row["class"]) for row in rows] == [(str(good), NAMES[0])]
+
+
+def test_report_is_rebuilt_from_the_run_alone(trained):
+    page = trained[1] / "report.html"
+    before = page.read_text()
+    page.unlink()
+    assert treadle("report", trained[1]).out.strip() == str(page)
+    assert page.read_text() == before
+
+
+def test_the_export_runs_without_treadle_at_any_batch_size(trained, tmp_path):
+    photos, run_dir, _ = trained
+    assert treadle("export", run_dir, "--output", tmp_path).status == 0
+    fit = [data.Resize(8), data.CenterCrop(8)]
+    np.save(
+        tmp_path / "images.npy",
+        next(iter(data.Loader(data.images(photos), 60, transforms=fit)))["image"],
+    )
+    subprocess.run([sys.executable, "-c", WITHOUT_TREADLE], cwd=tmp_path, check=True)
+
+    logits = np.load(tmp_path / "logits.npy")
+    classes = json.loads((tmp_path / "model.json").read_text())["classes"]
+    rows = treadle("predict", run_dir, photos, "--json").json
+    assert [classes[label] for label in logits.argmax(1)] == [row["class"] for row in rows]
+    probabilities = np.exp(logits).max(1) / np.exp(logits).sum(1)
+    np.testing.assert_allclose(probabilities, [row["probability"] for row in rows], atol=1e-3)
+
+    tensors, weights = load_file(tmp_path / "model.safetensors"), load(run_dir)
+    np.testing.assert_array_equal(tensors["params/head/kernel"], weights.params["head"]["kernel"])
+    variance = weights.model_state["stem"]["norm"]["var"]
+    np.testing.assert_array_equal(tensors["model_state/stem/norm/var"], variance)
+    assert "exists" in refusal("export", run_dir, "--output", tmp_path)
+
+
+def test_a_scripts_run_exports_its_weights_and_cannot_be_evaluated(tmp_path):
+    def loss(model, batch):
+        return model["w"] * batch
+
+    trainer = Trainer({"w": np.float32(1)}, optax.sgd(0.25), loss, run_dir=tmp_path, progress=False)
+    trainer.fit([np.ones(8, np.float32)], steps=1)
+    assert treadle("export", tmp_path).status == 0
+    assert load_file(tmp_path / "export/model.safetensors") == {"params/w": 0.75}
+    assert "not made by 'treadle train'" in refusal("evaluate", tmp_path)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "report", "export"])
+def test_a_folder_without_a_run_is_refused(command, tmp_path):
+    assert "holds no run" in refusal(command, tmp_path)
