@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from treadle._errors import TreadleError
 from treadle._version import __version__
-from treadle.cli import _demo, _evaluate, _export, _launch, _predict, _report, _train
+from treadle.cli import _demo, _evaluate, _export, _inspect, _launch, _predict, _report, _train
 from treadle.cli._output import printable
 
 __all__ = ["main"]
@@ -24,6 +24,7 @@ _COMMANDS = {
     "predict": (_predict, "apply a run's model to image files"),
     "report": (_report, "write a run's report.html"),
     "export": (_export, "save a run's model for use without Treadle"),
+    "inspect": (_inspect, "describe some data: its format, classes, sizes and unreadable files"),
     "launch": (_launch, "run a command as several processes on this machine"),
 }
 
