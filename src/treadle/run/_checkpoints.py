@@ -14,7 +14,7 @@ from treadle._errors import TreadleError, require_count
 from treadle._trees import PyTree
 from treadle.parallel import barrier, is_leader, on_leader
 from treadle.run import _files, _host_state, _record, _shelf, _snapshot
-from treadle.run._writer import Writer
+from treadle.run._writer import SAVES_OUTLIVE_SCRIPT, Writer
 from treadle.step import State, check_alive, steps_done
 
 S = TypeVar("S")
@@ -63,6 +63,7 @@ class Checkpoints:
         self._writer = Writer.of(self.run_dir)
         self._damaged: list[int] = []
         self._recorded = False
+        self._entered = False
 
     def steps(self) -> list[int]:
         """The saved steps, oldest first."""
@@ -128,9 +129,11 @@ class Checkpoints:
             self._writer.unlock()
 
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._entered = False
         self.close()
 
     def _save(self, state: Any, cron: Schedule | None) -> None:
@@ -201,6 +204,8 @@ class Checkpoints:
                     _shelf.prune(self.run_dir, self._keep)
 
         self._writer.start(finish, cron.fail if cron else None)
+        if not (SAVES_OUTLIVE_SCRIPT or self._entered or self._writer.reserved):
+            self._writer.wait()
 
     def _read(self, folder: Path, state: S) -> tuple[S, Any]:
         manifest = _snapshot.read_manifest(folder)

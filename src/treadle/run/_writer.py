@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import logging
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from pathlib import Path
 import filelock
 
 from treadle._errors import TreadleError
+
+# These Pythons refuse new threads once the script has ended, and Orbax needs them to finish a save.
+SAVES_OUTLIVE_SCRIPT = not (3, 12, 0) <= sys.version_info < (3, 12, 3)
 
 _logger = logging.getLogger("treadle")
 _writers: "weakref.WeakValueDictionary[Path, Writer]" = weakref.WeakValueDictionary()
