@@ -11,11 +11,8 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from treadle.data import _png
-from treadle.data._records import Damaged
+from treadle.data._records import MAX_PIXELS, Damaged, require_pixel_count
 from treadle.data._tree import Array
-
-#: Just below the size at which Pillow starts to warn of a decompression bomb.
-MAX_PIXELS = 89_000_000
 
 _JPEG = b"\xff\xd8\xff"
 _SIGNATURES = re.compile(
@@ -87,6 +84,8 @@ def _start(image: bytes | Array, channels: int, exif: bool) -> Array | _png.Rows
         return error
     except MemoryError:
         raise
+    except Image.DecompressionBombError:
+        return Damaged(f"it claims more pixels than the limit of {MAX_PIXELS:,}")
     except UnidentifiedImageError:
         found = f"starts with {image[:12]!r}" if image else "is empty"
         return Damaged(f"it {found}, so it is no readable {', '.join(_PILLOW_FORMATS)} image")
@@ -111,15 +110,10 @@ def with_channels(pixels: Array, channels: int) -> Array:
     return np.array(luma).reshape(*pixels.shape[:-1], 1)
 
 
-def _require_pixel_count(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise Damaged(f"it claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
-
-
 def _jpeg(data: bytes, channels: int) -> tuple[Array, object]:
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        _require_pixel_count(height, width)
+        require_pixel_count(height, width)
         if colours in ("CMYK", "YCCK"):
             # Only simplejpeg notices damage, and only Pillow knows Adobe's inverted inks.
             simplejpeg.decode_jpeg(data, "CMYK")
@@ -158,7 +152,7 @@ def _open(data: bytes) -> Image.Image:
 
 def _pillow(data: bytes, channels: int) -> tuple[Array, object]:
     with _open(data) as image:
-        _require_pixel_count(image.height, image.width)
+        require_pixel_count(image.height, image.width)
         image.load()
         if image.mode == "F" or image.mode.startswith("I"):
             deep = np.asarray(image)

@@ -1,4 +1,7 @@
-"""PNG's checksums, which Pillow skips, and a short cut for the plainest PNGs."""
+"""What Pillow does not check in a PNG, and a short cut for the plainest ones.
+
+Pillow skips the checksums of pixel chunks, and fills in missing rows with black.
+"""
 
 import functools
 import struct
@@ -9,32 +12,35 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image
 
-from treadle.data._records import Damaged
+from treadle.data._records import Damaged, require_pixel_count
 from treadle.data._tree import Array
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _HEADER = struct.Struct(">16xIIBBxxBI")
-_HEADER_END = _HEADER.size
 _CHUNK, _CRC = struct.Struct(">I4s"), struct.Struct(">I")
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _FILTERS = bytes(range(5))
-_CHANNELS = {0: 1, 2: 3}
-# Beyond this size, the time goes to the pixels and not to the call.
-_SMALL_PIXELS = 128 * 128
+_GREY, _RGB = 0, 2
+_SAMPLES = {_GREY: 1, _RGB: 3, 3: 1, 4: 2, 6: 4}
+# The first column and row of each interlaced pass, and its steps across and down.
+_ADAM7 = (
+    *((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4)),
+    *((0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)),
+)
 
-
+Shape: TypeAlias = tuple[int, int, int]
 #: An image's shape, and its rows: inflated, but with PNG's filter still on each.
-Rows: TypeAlias = tuple[tuple[int, int, int], bytes]
+Rows: TypeAlias = tuple[Shape, bytes]
 
 
 def check(data: bytes) -> Rows | None:
-    """Checks every chunk. Returns the rows of a small, 8-bit, opaque, grey or RGB image."""
-    at, compressed = _HEADER_END, []
+    """Raises unless the PNG is whole. Returns its rows if it is 8-bit, opaque, and grey or RGB."""
+    at, compressed = _HEADER.size, []
     try:
-        shape = _plain_shape(data[:_HEADER_END])
+        size_bytes, shape = _read_header(data[:at])
         while not data.startswith(_END, at):
-            size_bytes, kind = _CHUNK.unpack_from(data, at)
-            end = at + 8 + size_bytes
+            chunk_bytes, kind = _CHUNK.unpack_from(data, at)
+            end = at + 8 + chunk_bytes
             if zlib.crc32(data[at + 4 : end]) != _CRC.unpack_from(data, end)[0]:
                 raise Damaged(f"the PNG's chunk at byte {at} fails its checksum")
             if kind == b"IDAT":
@@ -44,23 +50,27 @@ def check(data: bytes) -> Rows | None:
             at = end + 4
     except struct.error:
         raise Damaged("the PNG is cut short") from None
-    if shape is None:
-        return None
-    size_bytes = shape[0] * (1 + shape[1] * shape[2])
-    filtered = zlib.decompressobj().decompress(b"".join(compressed), size_bytes)
-    if len(filtered) < size_bytes or filtered[:: size_bytes // shape[0]].strip(_FILTERS):
+    rows = zlib.decompressobj().decompress(b"".join(compressed), size_bytes)
+    if len(rows) < size_bytes or (shape and rows[:: size_bytes // shape[0]].strip(_FILTERS)):
         raise Damaged("the PNG's rows are too few or malformed")
-    return shape, filtered
+    return shape and (shape, rows)
 
 
 @functools.lru_cache(256)
-def _plain_shape(header: bytes) -> tuple[int, int, int] | None:
+def _read_header(header: bytes) -> tuple[int, Shape | None]:
+    """The size of the inflated rows, and the shape if the pixels are plain."""
     width, height, bits, colours, interlaced, crc = _HEADER.unpack(header)
-    if zlib.crc32(header[12:-4]) != crc:
-        raise Damaged("the PNG's header fails its checksum")
-    is_plain = bits == 8 and colours in _CHANNELS and not interlaced
-    is_small = 0 < width * height <= _SMALL_PIXELS
-    return (height, width, _CHANNELS[colours]) if is_plain and is_small else None
+    is_valid = colours in _SAMPLES and 0 < bits <= 16 and width * height > 0
+    if zlib.crc32(header[12:-4]) != crc or not is_valid:
+        raise Damaged("the PNG's header is damaged")
+    require_pixel_count(height, width)
+    size_bytes = sum(
+        len(range(top, height, down)) * (1 + (columns * _SAMPLES[colours] * bits + 7) // 8)
+        for left, top, across, down in (_ADAM7 if interlaced else [(0, 0, 1, 1)])
+        if (columns := len(range(left, width, across)))
+    )
+    is_plain = bits == 8 and colours in (_GREY, _RGB) and not interlaced
+    return size_bytes, (height, width, _SAMPLES[colours]) if is_plain else None
 
 
 def unfilter(images: Sequence[Rows]) -> Array:

@@ -11,6 +11,8 @@ from treadle._errors import TreadleError
 from treadle.data._tree import Array
 
 MAX_RECORD_BYTES = 256 * 2**20
+#: Just below the size at which Pillow starts to warn of a decompression bomb.
+MAX_PIXELS = 89_000_000
 
 
 class Damaged(TreadleError):
@@ -88,6 +90,11 @@ def is_withheld(labels: Array) -> bool:
 def require_record_size(size_bytes: int) -> None:
     if size_bytes > MAX_RECORD_BYTES:
         raise Damaged(f"it claims {size_bytes:,} bytes, and the limit is {MAX_RECORD_BYTES:,}")
+
+
+def require_pixel_count(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise Damaged(f"it claims {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
 
 
 def checksum(parts: Iterable[Any]) -> int:

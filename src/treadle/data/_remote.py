@@ -43,11 +43,13 @@ def mirror(url: str) -> tuple[str, list[str]]:
             url.partition("://")[0] + repr(system.storage_options)
         )
         top = _local(store, path, url)
-        fixed = len(posixpath.dirname(re.split(r"[*[]", path)[0]))
+        # What the user spelled out is never stray, only what was found below it.
+        given = len(path if is_folder else re.split(r"[*[]", path)[0])
         wanted = {
             name: _local(store, name, url)
             for name in sorted(names)
-            if not any(map(is_stray, name[fixed:].split("/")[1 + is_folder :]))
+            if name == path
+            or not any(map(is_stray, name[name.rfind("/", 0, given + 1) + 1 :].split("/")))
         }
         if not wanted:
             raise FileNotFoundError(path)

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from treadle._errors import TreadleError
-from treadle.data._decode import MAX_PIXELS
+from treadle.data._records import MAX_PIXELS
 from treadle.data._tree import Array
 
 try:

@@ -1,0 +1,178 @@
+"""`treadle inspect`: what some data holds, as Treadle reads it."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle._cache import cache_dir
+from treadle._errors import TreadleError
+from treadle.cli._flags import whole_number
+from treadle.cli._output import print_json, print_result
+
+if TYPE_CHECKING:
+    from treadle.data import Source
+
+_CHUNK = 256
+_MOST_LINES = 30
+_SAMPLES, _COLUMNS, _TILE_PIXELS, _CAPTION_PIXELS = 32, 8, 128, 18
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="a file, folder, glob, URL or data set name")
+    parser.add_argument("--image-field", metavar="NAME", help="the field that holds the image")
+    parser.add_argument("--label-field", metavar="NAME", help="the field that holds the label")
+    parser.add_argument(
+        "--limit",
+        metavar="N",
+        type=whole_number(1),
+        help="read only N examples of each split, evenly spread (default: all)",
+    )
+    parser.add_argument(
+        "--picture",
+        metavar="FILE",
+        type=Path,
+        help="where to save the picture of samples (default: in the cache)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    from treadle import data
+
+    summaries, picture = {}, None
+    options = {"image_field": args.image_field, "label_field": args.label_field}
+    for split in data.splits(args.data) or (None,):
+        source = data.load(args.data, split, skip_damaged=True, **options)
+        summaries[split or "all"] = summary = _summarise(source, args.limit)
+        if not args.json:
+            print_result(*_describe(split or args.data, summary), "")
+        if picture is None and summary["image_sizes"]:
+            default = cache_dir("samples") / f"{Path(args.data).stem.strip('*?') or 'data'}.png"
+            picture = _draw_samples(source, args.picture or default)
+    if args.json:
+        print_json({"splits": summaries, "picture": picture and str(picture)})
+    elif picture:
+        print_result(f"A picture of samples is in {picture}")
+
+
+def _spread(size: int, count: int | None) -> list[int]:
+    count = min(size, count or size)
+    return [number * size // count for number in range(count)]
+
+
+def _summarise(source: Source, limit: int | None) -> dict[str, Any]:
+    import numpy as np
+
+    from treadle import data
+
+    def look(indices: list[int]) -> list[Any]:
+        return [_layout(source, index) for index in indices]
+
+    chosen, unreadable = _spread(len(source), limit), {}
+    layouts: collections.Counter[Any] = collections.Counter()
+    chunks = [chosen[at : at + _CHUNK] for at in range(0, len(chosen), _CHUNK)]
+    pool = ThreadPoolExecutor()
+    try:
+        for chunk, results in zip(chunks, pool.map(look, chunks), strict=True):
+            for index, layout in zip(chunk, results, strict=True):
+                if isinstance(layout, str):
+                    unreadable[index] = layout
+                else:
+                    layouts[layout] += 1
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    fields: dict[str, dict[Any, None]] = collections.defaultdict(dict)
+    sizes: collections.Counter[str] = collections.Counter()
+    for layout, count in layouts.items():
+        for name, kind, shape in layout:
+            fields[name][kind, shape] = None
+            if name == "image" and source.channels:
+                sizes[f"{shape[1]}x{shape[0]}"] += count
+    classes, labels = {}, data.labels(source)
+    if labels is not None and source.classes:
+        counts = np.bincount(np.delete(labels, list(unreadable)), minlength=len(source.classes))
+        classes = dict(zip(source.classes, counts.tolist(), strict=True))
+    return {
+        "format": source.format,
+        "examples": len(source),
+        "examples_read": len(chosen),
+        "fields": {name: _field(list(found)) for name, found in fields.items()},
+        "classes": classes,
+        "image_sizes": dict(sizes.most_common()),
+        "unreadable": list(unreadable.values()),
+    }
+
+
+def _layout(source: Source, index: int) -> str | tuple[tuple[str, str, tuple[int, ...]], ...]:
+    """Each field's name, type and shape, or why the example cannot be read."""
+    try:
+        example = source[index]
+    except TreadleError as error:
+        return str(error).removeprefix("Cannot read ").partition(" Repair or remove it")[0]
+    return tuple(
+        (name, str(getattr(value, "dtype", type(value).__name__)), getattr(value, "shape", ()))
+        for name, value in example.items()
+    )
+
+
+def _field(found: list[tuple[str, tuple[int, ...]]]) -> str:
+    """Such as "uint8 [180 to 500, 240, 3]"."""
+    kinds = " or ".join(sorted({kind for kind, _ in found}))
+    axes = zip(*(shape for _, shape in found if shape), strict=False)
+    ranges = [str(min(n)) if min(n) == max(n) else f"{min(n)} to {max(n)}" for n in axes]
+    return f"{kinds} [{', '.join(ranges)}]" if ranges else kinds
+
+
+def _describe(title: str, summary: Mapping[str, Any]) -> Iterator[str]:
+    read = summary["examples_read"]
+    part = f", of which {read:,} were read" if read < summary["examples"] else ""
+    yield f"{title}: {summary['format']}, {summary['examples']:,} examples{part}"
+    yield from _section("Fields", summary["fields"], _MOST_LINES)
+    yield from _section("Classes", summary["classes"], _MOST_LINES)
+    yield from _section("Image sizes, width x height", summary["image_sizes"], 5)
+    yield f"  Unreadable: {len(summary['unreadable']) or 'none'}"
+    yield from (f"    {problem}" for problem in summary["unreadable"])
+
+
+def _section(title: str, rows: Mapping[str, Any], most: int) -> Iterator[str]:
+    shown = list(rows.items())[:most]
+    if shown:
+        yield f"  {title}: {len(rows):,}"
+    for name, value in shown:
+        cell = f"{value:>7,}" if isinstance(value, int) else value
+        yield f"    {name:{max(len(name) for name, _ in shown)}}  {cell}"
+    if len(rows) > most:
+        yield f"    and {len(rows) - most:,} more, which --json lists"
+
+
+def _draw_samples(source: Source, path: Path) -> Path:
+    from PIL import Image, ImageDraw, ImageOps
+
+    chosen = _spread(len(source), _SAMPLES)
+    width, height = _TILE_PIXELS + 4, _TILE_PIXELS + _CAPTION_PIXELS
+    rows = -(-len(chosen) // _COLUMNS)
+    sheet = Image.new("RGB", (min(len(chosen), _COLUMNS) * width, rows * height), "white")
+    for position, index in enumerate(chosen):
+        tile = Image.new("RGB", (_TILE_PIXELS, height), "white")
+        try:
+            example = source[index]
+        except TreadleError:
+            caption = "(unreadable)"
+        else:
+            image = Image.fromarray(example["image"].repeat(3 // (source.channels or 3), axis=2))
+            thinnest = max(image.size) // _TILE_PIXELS + 1
+            image = image.resize((max(image.width, thinnest), max(image.height, thinnest)))
+            tile.paste(ImageOps.pad(image, (_TILE_PIXELS, _TILE_PIXELS), color="white"))
+            label = example.get("label", -1)
+            caption = source.classes[label] if source.classes and label >= 0 else ""
+        ImageDraw.Draw(tile).text((0, _TILE_PIXELS + 1), caption, "black", font_size=12)
+        sheet.paste(tile, (position % _COLUMNS * width + 2, position // _COLUMNS * height))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(path, Image.registered_extensions().get(path.suffix.lower(), "PNG"))
+    return path

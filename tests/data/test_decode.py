@@ -1,0 +1,121 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from tests.data.writers import encode, picture, write
+from treadle import data
+from treadle._errors import TreadleError
+
+
+def read(tmp_path, content, **options):
+    return data.images(write(tmp_path / "image.jpg", content), **options)[0]["image"]
+
+
+def as_a_viewer_shows(file):
+    with Image.open(file) as image:
+        upright = ImageOps.exif_transpose(image)
+    if upright.mode == "I;16":
+        upright = Image.fromarray((np.asarray(upright) / 257).round().astype(np.uint8))
+    white = Image.new("RGBA", upright.size, "white")
+    return np.asarray(Image.alpha_composite(white, upright.convert("RGBA")))[..., :3]
+
+
+def test_every_real_image_matches_pillow(test_data):
+    source = data.images(test_data / "formats/images")
+    assert len(source) == 37
+    for index, example in enumerate(source):
+        expected = as_a_viewer_shows(source.name(index))
+        assert example["image"].shape == expected.shape, source.name(index)
+        assert np.abs(example["image"].astype(np.int16) - expected).max() <= 1, source.name(index)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(tmp_path, format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = encode(picture(0, 2, 4), format, exif=exif)
+    upright = read(tmp_path, content)
+    assert upright.shape == ((4, 2, 3) if orientation > 4 else (2, 4, 3))
+    np.testing.assert_array_equal(upright, as_a_viewer_shows(io.BytesIO(content)))
+    if format != "TIFF":  # Pillow turns a TIFF as it decodes it.
+        assert read(tmp_path, content, exif=False).shape == (2, 4, 3)
+
+
+def test_alpha_sixteen_bits_and_cmyk(tmp_path):
+    clear_half_opaque = np.uint8([[[9, 9, 9, 0], [0, 0, 0, 128], [1, 2, 3, 255]]])
+    assert read(tmp_path, encode(clear_half_opaque)).tolist() == [[[255] * 3, [127] * 3, [1, 2, 3]]]
+    assert read(tmp_path, encode(np.uint16([[0, 32896, 65535]]))).ravel().tolist() == [0, 128, 255]
+    Image.new("CMYK", (8, 8), (255, 0, 0, 0)).save(cyan := io.BytesIO(), "JPEG")
+    assert read(tmp_path, cyan.getvalue())[0, 0].tolist() == [0, 255, 255]
+
+
+def test_one_colour_image_among_grey_ones_makes_all_rgb(tmp_path):
+    for n in range(20):
+        write(tmp_path / f"{n:02}.png", encode(picture(n, channels=1)))
+    assert data.load(tmp_path).channels == 1
+    write(tmp_path / "02.png", encode(picture(2)))
+    (batch,) = data.Loader(data.load(tmp_path), 20)
+    np.testing.assert_array_equal(batch["image"][2], picture(2))
+    np.testing.assert_array_equal(batch["image"][3], picture(3, channels=1).repeat(3, -1))
+    grey = data.load(tmp_path, channels=1)[2]["image"]
+    np.testing.assert_allclose(grey[..., 0], picture(2) @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+def chunk(kind, content):
+    return struct.pack(
+        f">I{len(content) + 4}sI", len(content), kind + content, zlib.crc32(kind + content)
+    )
+
+
+def png(height, width, rows):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_small_pngs_decoded_together_do_not_leak_into_each_other(tmp_path):
+    for n in range(10):
+        rows = picture(n, 3, 5, 1)
+        rows[:, 0] = n % 5  # Each of PNG's filters, on the first row too.
+        write(tmp_path / f"{n}.png", png(3, 4, rows.tobytes()))
+    (batch,) = data.Loader(data.load(tmp_path), 10)
+    expected = [as_a_viewer_shows(tmp_path / f"{n}.png")[..., :1] for n in range(10)]
+    np.testing.assert_array_equal(batch["image"], expected)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
+def test_a_cut_image_raises_with_its_name(tmp_path, format):
+    content = encode(picture(0, 32, 32), format)
+    for size in range(0, len(content) - 8, len(content) // 25):
+        with pytest.raises(TreadleError, match=r"Cannot read .*image\.jpg"):
+            read(tmp_path, content[:size], channels=3)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (encode(picture(0, 64, 64), "JPEG")[:1500] + b"\xff\xd9", "premature end"),
+        (png(3, 4, bytes(10)), "rows are too few"),
+        (png(200, 200, bytes(201 * 100)), "rows are too few"),
+        (png(1, 1, b"\5\0"), "malformed"),
+        (png(60000, 60000, b""), "60000x60000 pixels, and the limit is 89,000,000"),
+        (
+            encode(picture(0), "JPEG").replace(b"\x08\0\x08\0\x08\3", b"\x08\xea\x60\xea\x60\3"),
+            "60000x60000 pixels, and the limit",
+        ),
+        (
+            encode(picture(0), "BMP")[:18] + b"\x60\xea\0\0" * 2 + encode(picture(0), "BMP")[26:],
+            "limit",
+        ),
+        (encode(np.float32([[0.5]]), "TIFF"), "32-bit pixels"),
+        (b"<html>", "starts with b'<html>'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_be_grey_or_huge_is_refused(tmp_path, content, message):
+    with pytest.raises(TreadleError, match=message):
+        read(tmp_path, content)
