@@ -75,6 +75,7 @@ class Worker:
             cache_variable: str(cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "TORCHINDUCTOR_CACHE_DIR": str(cache),
+            "PYTHONDONTWRITEBYTECODE": "",
             "KERAS_BACKEND": "jax",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }

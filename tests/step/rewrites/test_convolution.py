@@ -102,3 +102,13 @@ def test_products_stay_in_the_low_precision():
 
 def test_an_empty_batch_is_left_alone():
     assert_same(autoencode, OPERANDS[0][:0], OPERANDS[1])
+
+
+@pytest.mark.parametrize("side", [2, 8])
+def test_a_pointwise_convolution_is_only_matmuls(side):
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=IMAGES)
+
+    operands = integers((2, side, side, 3)), integers((1, 1, 3, 4), 1)
+    assert not any("lhs_dilation" in e.params for e in operations(rewritten(convolve), *operands))
+    assert_same(convolve, *operands)

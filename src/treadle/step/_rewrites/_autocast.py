@@ -28,9 +28,9 @@ def autocast(fn: Callable[P, T], dtype: DTypeLike) -> Callable[P, T]:
 
 def _rules(dtype: DTypeLike) -> Rules:
     return {
-        **dict.fromkeys(_PRODUCTS, functools.partial(_product, dtype)),
-        primitives.custom_jvp_call_p: functools.partial(_custom_jvp, dtype),
-        primitives.custom_vjp_call_p: functools.partial(_custom_vjp, dtype),
+        **{(product,): functools.partial(_product, dtype) for product in _PRODUCTS},
+        (primitives.custom_jvp_call_p,): functools.partial(_custom_jvp, dtype),
+        (primitives.custom_vjp_call_p,): functools.partial(_custom_vjp, dtype),
     }
 
 

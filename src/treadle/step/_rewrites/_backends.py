@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import primitives
 
+from treadle.step._rewrites._arithmetic import bias_correction, narrow_matmul
 from treadle.step._rewrites._convolution import convolution, transposed_convolution
 from treadle.step._rewrites._geometry import is_fast_in_loops
 from treadle.step._rewrites._interpreter import P, Rules, T, Traced, equations, rewrite
@@ -14,12 +15,14 @@ from treadle.step._rewrites._normalisation import centre_and_scale
 from treadle.step._rewrites._pooling import max_pool_gradient
 
 _BEFORE_DIFFERENTIATION: Rules = {
-    primitives.conv_general_dilated_p: transposed_convolution,
+    (primitives.conv_general_dilated_p,): transposed_convolution,
     (primitives.sub_p, primitives.mul_p): centre_and_scale,
 }
 _AFTER_DIFFERENTIATION: Rules = {
-    primitives.conv_general_dilated_p: convolution,
-    primitives.select_and_scatter_add_p: max_pool_gradient,
+    (primitives.conv_general_dilated_p,): convolution,
+    (primitives.select_and_scatter_add_p,): max_pool_gradient,
+    (primitives.dot_general_p,): narrow_matmul,
+    (primitives.jit_p,): bias_correction,
 }
 
 
@@ -45,8 +48,9 @@ def compiler_options(platform: str) -> dict[str, Any]:
     """XLA options for compiling a step."""
     if platform != "cpu" or machine().lower() not in ("x86_64", "amd64"):
         return {}
-    # YNNPACK keeps the reductions. Eigen is faster at convolutions and at narrow matmuls.
-    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    # YNNPACK keeps reductions and matmuls, but loses convolutions to Eigen, which is faster.
+    kept = "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+    return {"xla_cpu_experimental_ynn_fusion_type": kept}
 
 
 def _on_cpu(fn: Callable[P, T], platform: str, rules: Rules) -> Callable[P, T]:

@@ -123,10 +123,15 @@ def _matmul(eqn: Any, x: jax.Array, kernel: jax.Array, *, is_pointwise: bool) ->
         x = lax.transpose(x, (lhs[0], *lhs[2:], lhs[1]))
         matrix = lax.squeeze(lax.transpose(kernel, rhs), range(2, kernel.ndim))
         return dot(x, matrix, (((x.ndim - 1,), (1,)), ((), ())))
-    # The axis that may be sharded leads the merged ones, so that no data changes device.
-    rows = x.transpose(*lhs[1:], lhs[0]).reshape(-1, x.shape[lhs[0]])
-    columns = kernel.transpose(*rhs[1:], rhs[0]).reshape(len(rows), -1)
-    return lax.expand_dims(dot(rows, columns, (((0,), (0,)), ((), ()))), range(1, x.ndim - 1))
+    # The examples, which may be sharded, lead any merged axes, so that no data changes device.
+    x = x.transpose(*lhs[1:], lhs[0]).reshape(x.shape[lhs[1]], -1, x.shape[lhs[0]])
+    kernel = kernel.transpose(*rhs[1:], rhs[0]).reshape(*x.shape[:2], -1)
+    if x.shape[1] >= 4 * max(x.shape[2], kernel.shape[2]):
+        # One long sum would run on one core.
+        y = dot(x, kernel, (((1,), (1,)), ((0,), (0,)))).sum(0)
+    else:
+        y = dot(lax.collapse(x, 0, 2), lax.collapse(kernel, 0, 2), (((0,), (0,)), ((), ())))
+    return lax.expand_dims(y, range(1, len(lhs) - 1))
 
 
 def _swapped(

@@ -1,7 +1,7 @@
 """Run a traced function again, with some of its operations replaced by a table of rules."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -15,8 +15,8 @@ T = TypeVar("T")
 Traced: TypeAlias = Any
 # `rule(eqn, *inputs)` returns what `bind(eqn, *inputs)` would, or None to decline.
 Rule: TypeAlias = Callable[..., Any]
-# The key `(first, second)` matches `second(first(*a), *b)`, and its rule gets `eqn, *a, *b`.
-Rules: TypeAlias = Mapping[core.Primitive | tuple[core.Primitive, core.Primitive], Rule]
+# A key is a chain: `(first, second)` matches `second(first(*a), *b)`, and its rule gets `*a, *b`.
+Rules: TypeAlias = Mapping[tuple[core.Primitive, ...], Rule]
 
 # The operations that are entered, and the parameters that hold their bodies.
 _BODIES: Mapping[core.Primitive, tuple[str, ...]] = {
@@ -52,12 +52,9 @@ def evaluate(traced: Traced, rules: Rules, *args: Any) -> list[Any]:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     def matches(eqn: core.JaxprEqn) -> Iterator[Any]:
-        if eqn.invars and isinstance(eqn.invars[0], core.Var):
-            maker = makers.get(eqn.invars[0])
-            if maker and (rule := rules.get((maker.primitive, eqn.primitive))):
-                yield rule(eqn, *map(read, (*maker.invars, *eqn.invars[1:])))
-        if rule := rules.get(eqn.primitive):
-            yield rule(eqn, *map(read, eqn.invars))
+        for chain, rule in rules.items():
+            if chain[-1] is eqn.primitive and (atoms := _chain_inputs(eqn, chain[:-1], makers)):
+                yield rule(eqn, *map(read, atoms))
         bodies = {name: _enter(eqn.params[name], rules) for name in _BODIES.get(eqn.primitive, ())}
         yield bind(eqn, *map(read, eqn.invars), **bodies)
 
@@ -85,11 +82,24 @@ def equations(traced: Traced) -> Iterator[core.JaxprEqn]:
             yield from equations(body)
 
 
+def _chain_inputs(
+    eqn: core.JaxprEqn, before: Sequence[core.Primitive], makers: Mapping[Any, core.JaxprEqn]
+) -> list[Any] | None:
+    """The inputs of the whole chain, if the operations `before` made the first input of `eqn`."""
+    atoms = list(eqn.invars)
+    for primitive in reversed(before):
+        maker = makers.get(atoms[0]) if isinstance(atoms[0], core.Var) else None
+        if maker is None or maker.primitive is not primitive:
+            return None
+        atoms[:1] = maker.invars
+    return atoms
+
+
 def _enter(body: Traced, rules: Rules) -> Traced:
     if isinstance(body, tuple):
         return tuple(_enter(branch, rules) for branch in body)
     present = {eqn.primitive for eqn in equations(body)}
-    if not any(present.issuperset(key if isinstance(key, tuple) else [key]) for key in rules):
+    if not any(map(present.issuperset, rules)):
         return body
     types = [var.aval for var in getattr(body, "jaxpr", body).invars]
     traced = jax.make_jaxpr(functools.partial(evaluate, body, rules))(*types)
