@@ -42,8 +42,9 @@ def trained(tmp_path_factory):
 
 def test_evaluate_repeats_the_runs_validation(trained):
     _, run_dir, valid = trained
-    scores = treadle("evaluate", run_dir, "--json").json
-    assert scores == pytest.approx({**valid, "steps": 30}, rel=1e-3)
+    outcome = treadle("evaluate", run_dir, "--json")
+    assert outcome.json == pytest.approx({**valid, "steps": 30}, rel=1e-3)
+    assert "BatchNorm" not in outcome.err
 
 
 def test_evaluate_numbers_other_data_by_the_runs_classes(trained, tmp_path):

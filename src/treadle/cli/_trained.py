@@ -1,6 +1,7 @@
 """Opens a run of `treadle train` from its directory alone."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,5 +33,9 @@ class Trained:
     def on_devices(self, layout: Layout | None = None) -> tuple[Step, State]:
         """A step that evaluates and predicts in the precision that the run validated in."""
         task = self.task
-        step = Step(self.model, optax.identity(), task.loss, plugins=task.plugins(), layout=layout)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Every BatchNorm")  # This step will never train.
+            step = Step(
+                self.model, optax.identity(), task.loss, plugins=task.plugins(), layout=layout
+            )
         return step, step.init()

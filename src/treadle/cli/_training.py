@@ -17,6 +17,9 @@ from treadle.cli._samples import list_files, write_report
 from treadle.cli._task import Task, read_description
 from treadle.loop import Trainer, find_learning_rate
 
+# Even a short run should have enough rows to draw a curve from.
+_LOGGED_POINTS = 40
+
 
 def train(args: argparse.Namespace, paths: list[str] | None) -> dict[str, Any]:
     """Trains or resumes, and returns what --json prints."""
@@ -68,6 +71,7 @@ def train(args: argparse.Namespace, paths: list[str] | None) -> dict[str, Any]:
         loader,
         valid_loader,
         steps=steps,
+        log_every_steps=min(max(schedule["steps"] // _LOGGED_POINTS, 5), 100),
         checkpoint_every_steps=args.checkpoint_every_steps,
         monitor="accuracy" if labelled else "loss",
         mode="max" if labelled else "min",
