@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import jax
 import numpy as np
 import pytest
 
@@ -169,6 +170,22 @@ def test_a_script_that_raises_exits_with_that_error_and_never_imported_jax():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "KeyError: False")
+
+
+@pytest.mark.parametrize("keep", [lambda images: images[1:, 0], jax.device_put])
+def test_a_batch_that_is_still_held_in_any_form_is_never_overwritten(keep):
+    images = np.stack([picture(n) for n in range(40)])
+    loader = data.Loader([{"image": image} for image in images], 2, workers=2)
+    kept = [keep(batch["image"]) for batch in loader]
+    np.testing.assert_array_equal(kept, [keep(pair) for pair in np.split(images, 20)])
+
+
+def test_flipped_batches_hold_each_image_or_its_mirror():
+    images = np.stack([picture(n) for n in range(20)])
+    (batch,) = data.Loader({"image": images}, 20, transforms=[data.RandomFlip()])
+    same, mirrored = ((batch["image"] == i).all((1, 2, 3)) for i in (images, images[:, :, ::-1]))
+    assert (same ^ mirrored).all()
+    assert 0 < same.sum() < 20
 
 
 def blacken(example):

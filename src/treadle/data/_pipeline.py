@@ -14,9 +14,10 @@ import numpy as np
 
 from treadle._errors import TreadleError
 from treadle.data._image_cache import ImageCache
+from treadle.data._image_stack import ImageStack, Recycler
 from treadle.data._records import Damaged
 from treadle.data._source import REMEDY, Source
-from treadle.data._transforms import CenterCrop, RandomFlip, Resize, Transform
+from treadle.data._transforms import CenterCrop, RandomResizedCrop, Resize, Transform
 from treadle.data._tree import Array, copy_arrays, map_leaves, named_leaves, stack
 
 _LOG = logging.getLogger("treadle")
@@ -72,6 +73,7 @@ class Pipeline:
     ) -> None:
         self.source, self._seed, self._collate = source, seed, collate
         self.skipped: dict[int, str] = {}
+        self._recycler = Recycler()
         # What comes before the first random or user-written transform is the same every epoch.
         self._fixed = [
             *itertools.takewhile(lambda t: isinstance(t, Resize | CenterCrop), transforms)
@@ -84,10 +86,12 @@ class Pipeline:
         (first,) = source._examples([0]) if source.channels else (None,)
         is_small = isinstance(first, dict) and first["image"].nbytes <= _SMALL_IMAGE_BYTES
         # Enough to spread the cost of a read, few enough that full-size photos never pile up.
-        self._read_at_once = 64 if is_small else 8
+        self._read_at_once = 64 if is_small else 4
         self._decodes_at_once = is_small and not self._fixed
         # Threads that mostly run Python only take the interpreter from each other.
-        is_light = is_small and all(isinstance(t, RandomFlip) for t in transforms)
+        is_light = is_small and not any(
+            isinstance(t, Resize | RandomResizedCrop) for t in transforms
+        )
         self.default_workers = 1 if is_light else min(_cores(), _MAX_DEFAULT_WORKERS)
 
     def make(self, plans: Sequence[Plan], closed: threading.Event) -> list[tuple[Any, Array]]:
@@ -100,7 +104,7 @@ class Pipeline:
             return self.source._with_labels(ids, images), valid
         wanted: list[int] = ids.tolist()
         rng = np.random.Generator(np.random.PCG64(0))
-        ready = {}
+        ready, stacked = {}, ImageStack(wanted, self._recycler)
         for index, example in self._decoded(list(dict.fromkeys(wanted))):
             if type(example) is Damaged:
                 example = self._stand_in(index, example)
@@ -110,11 +114,14 @@ class Pipeline:
                 example = self._apply(self._varying, example, rng, index)
             if closed.is_set():
                 raise CancelledError
-            ready[index] = example
+            ready[index] = example if self._collate else stacked.place(index, example)
         examples = [ready[index] for index in wanted]
         if self._collate is not None:
             return self._collate([copy_arrays(example) for example in examples]), valid
-        return stack(examples, lambda position: self.source.name(wanted[position])), valid
+        if (images := stacked.whole()) is not None:
+            examples = [{**example, "image": None} for example in examples]
+        batch = stack(examples, lambda position: self.source.name(wanted[position]))
+        return batch if images is None else {**batch, "image": images}, valid
 
     def _images_at_once(self, ids: Array) -> Array | None:
         """The batch's images without making examples, unless anything is out of the ordinary."""

@@ -99,13 +99,7 @@ class RandomFlip:
 
     def __call__(self, example: Any, rng: np.random.Generator) -> Any:
         image = _image(example, self)
-        if rng.random() >= 0.5:
-            return {**example, "image": image}
-        flipped = np.empty_like(image)
-        # By channel, because NumPy is three times slower when its inner loop is one pixel.
-        for channel in np.ndindex(image.shape[2:]):
-            flipped[:, :, *channel] = image[:, ::-1, *channel]
-        return {**example, "image": flipped}
+        return {**example, "image": image[:, ::-1] if rng.random() < 0.5 else image}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

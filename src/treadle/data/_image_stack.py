@@ -1,0 +1,67 @@
+"""A batch's images, written into place as each is ready."""
+
+import collections
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from treadle.data._tree import Array
+
+
+class Recycler:
+    """Reuses the memory of batches that nobody holds any more: fresh pages are slow to touch."""
+
+    def __init__(self) -> None:
+        self._spare: collections.deque[Array] = collections.deque(maxlen=4)
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) < math.prod(shape):
+            memory = np.empty(math.prod(shape), np.uint8)
+        # Made through a memoryview, `lent` is the base of every view of it, and so outlives them.
+        lent = np.frombuffer(memory.data, np.uint8, math.prod(shape))
+        weakref.finalize(lent, self._spare.append, memory)
+        return lent.reshape(shape)
+
+
+class ImageStack:
+    """Each image is copied while it is in the CPU's cache, and its memory then serves the next."""
+
+    def __init__(self, wanted: list[int], recycler: Recycler) -> None:
+        self._recycler = recycler
+        self._rows: dict[int, list[int]] = {}
+        for row, index in enumerate(wanted):
+            self._rows.setdefault(index, []).append(row)
+        self._size = self._missing = len(wanted)
+        self._images: Array | None = None
+
+    def place(self, index: int, example: Any) -> Any:
+        """Returns the example with its image in the stack, or as it was if that does not fit."""
+        image = example.get("image") if type(example) is dict else None
+        if type(image) is not np.ndarray or image.ndim != 3 or image.dtype != np.uint8:
+            return example
+        if self._images is None:
+            self._images = self._recycler.empty((self._size, *image.shape))
+        if image.shape != self._images.shape[1:]:
+            return example
+        for row in self._rows[index]:
+            _copy(image, self._images[row])
+            self._missing -= 1
+        return {**example, "image": self._images[row]}
+
+    def whole(self) -> Array | None:
+        return None if self._missing else self._images
+
+
+def _copy(image: Array, out: Array) -> None:
+    if image.strides[1] < 0:
+        # NumPy would copy a mirrored image a pixel per call. A channel at a time is a row per call.
+        for channel in range(image.shape[2]):
+            out[..., channel] = image[..., channel]
+    else:
+        out[...] = image
