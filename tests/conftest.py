@@ -12,6 +12,10 @@ os.environ.setdefault("TREADLE_CACHE", str(Path(tempfile.gettempdir()) / "treadl
 os.environ["TREADLE_CLUSTER"] = "none"
 os.environ["MPLBACKEND"] = "agg"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Left alone, a GPU sums in no fixed order and multiplies float32 in lower precision.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+if jax.default_backend() == "gpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

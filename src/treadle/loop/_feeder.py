@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from treadle._errors import TreadleError, require_count
@@ -81,10 +81,13 @@ class Feeder:
         steps, epochs = self.last_step or math.inf, self._goal.epochs or math.inf
         return steps_done(self.state) >= steps or self.epoch >= epochs
 
-    def advance(self, until_step: float, until_epoch: float = math.inf) -> Rows:
+    def advance(
+        self, until_step: float, until_epoch: float = math.inf, needed: Callable[[], bool] = bool
+    ) -> Rows:
         """Trains, to neither limit nor past the goal, and returns each step's metrics.
 
-        It may stop short. With an iterable it always stops at the end of an epoch.
+        It may stop short: at the end of an iterable's epoch, and between streamed steps once
+        the host is `needed`.
         """
         started, start = time.perf_counter(), steps_done(self.state)
         until_step = min(until_step, self.last_step or math.inf)
@@ -95,7 +98,7 @@ class Feeder:
         if self._fused:
             self.state, rows = self._fused.advance(self.state, int(until_step) - start)
         else:
-            rows = self._stream(int(until_step) - start)
+            rows = self._stream(int(until_step) - start, needed)
         self.train_seconds += time.perf_counter() - started
         return rows
 
@@ -123,7 +126,7 @@ class Feeder:
         self._epoch, self._offset, self._skip = state["epoch"], state["offset"], state["offset"]
         self.goal_changed = Goal(**state["goal"]) != self._goal
 
-    def _stream(self, count: int) -> Rows:
+    def _stream(self, count: int, needed: Callable[[], bool]) -> Rows:
         totals = []
         for _ in range(count):
             placed = self._next or self._read()
@@ -134,7 +137,7 @@ class Feeder:
             self._offset += 1
             # Reading ahead overlaps the transfer with the step, and finds an epoch's end in time.
             self._next = None
-            if self.done or self._read() is None:
+            if self.done or self._read() is None or needed():
                 break
         return stack_rows(totals)
 

@@ -18,7 +18,7 @@ from treadle.parallel import is_leader
 from treadle.run import Tracker
 from treadle.step import batch_size_so_far, steps_done
 
-REFRESH_SECONDS = 0.25
+REFRESH_SECONDS = 0.5
 _LINE_SECONDS = 10.0
 _PLOT_SECONDS = 2.0
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, Unpack
 
+import jax
 import optax
 
 from treadle._errors import TreadleError, require_count
@@ -237,7 +238,8 @@ class Trainer:
     ) -> tuple[Cron, Evaluate | None]:
         cron, evaluate = Cron(), None
         cron.schedule(feeder, at_end=True)
-        cron.schedule(progress, every_seconds=REFRESH_SECONDS, first_steps=1, at_end=True)
+        if self._progress or jax.process_count() > 1:  # Every process needs the same timers.
+            cron.schedule(progress, every_seconds=REFRESH_SECONDS, first_steps=1, at_end=True)
         plan.schedule_logging(cron, Log(*self._trackers, write=None))
         if plan.valid:
             log = Log(*self._trackers, write=progress.say)

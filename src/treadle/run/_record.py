@@ -17,7 +17,7 @@ HISTORY = "metrics.jsonl"
 TIMINGS = "timings.jsonl"
 CHECKPOINTS = "checkpoints"
 BEST = "best"
-NAMES = (HISTORY, TIMINGS, CHECKPOINTS, BEST, "report.html", "report.npz")
+NAMES = (HISTORY, TIMINGS, CHECKPOINTS, BEST, "report.html", "report.npz", "valid-files.txt")
 AFRESH = (
     "To start afresh, choose another run directory (run_dir=, --run-dir) or move this one away."
 )
