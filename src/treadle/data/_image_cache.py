@@ -41,7 +41,8 @@ class ImageCache:
             images = self._pixels[: self._used_bytes].reshape(
                 -1, *next(iter(self._distinct_shapes))
             )
-        return images.take(offsets // images[0].size, axis=0)
+        batch: Array = images.take(offsets // images[0].size, axis=0)
+        return batch
 
     def offer(self, indices: Sequence[int] | Array, images: Array) -> None:
         """Keeps as many as still fit of a stack of images, each with an index of its own."""

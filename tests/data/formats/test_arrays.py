@@ -18,7 +18,7 @@ LABELS = np.uint8([2, 0, 1])
     "arrays",
     [
         (IMAGES, LABELS),
-        {"X": IMAGES[..., None], "Y": LABELS[:, None]},
+        {"X": IMAGES[..., None], "Y": LABELS[:, None].astype(float)},
         {"images": IMAGES[:, None].astype(float), "target": np.array(["c", "a", "b"])},
     ],
 )

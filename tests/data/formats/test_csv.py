@@ -77,7 +77,10 @@ def test_a_folder_is_read_through_the_csv_that_lists_its_images(load, tmp_path):
         ("path,colour,kind\nimages/1.png,red,rose\n", "no column called label"),
         ("path,label,split\nimages/1.png,a,trian\n", "line 2 has the split 'trian'"),
         ("height,label\n1,2\n", "no column of image paths"),
-        ("path,label\n", "no column of image paths"),
+        ("path,label\n", "a header but no rows"),
+        ("", "is empty"),
+        (CLEAN.replace("daisy", "rosé."), "line 3 has the label 'rosé.'"),
+        ("path,label\nimages/1.png,1\nimages/3.png,#N/A\n", "line 3 .*no label"),
     ],
 )
 def test_bad_input_names_its_line(load, text, message):

@@ -150,8 +150,9 @@ def from_columns(columns: Mapping[str, Any], fields: Fields, format: str, where:
     if has_images:
         tree["image"] = _channels_last(tree["image"])
     label = tree.get("label")
-    if has_images and isinstance(label, np.ndarray) and label.shape[1:] == (1,):
-        tree["label"] = label[:, 0]
+    if has_images and isinstance(label, np.ndarray) and label.shape[1:] in ((), (1,)):
+        is_whole = label.dtype.kind == "f" and (label == label.round().clip(-1, 2**15)).all()
+        tree["label"] = np.ravel(label.astype(np.int32) if is_whole and label.ndim else label)
     records = ArrayRecords(tree, format, where)
     records.has_images = has_images
     return records

@@ -6,12 +6,20 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from treadle._errors import TreadleError
+from treadle.data._tree import Array
 
 _DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+# Never "1,234", which could as well be a thousand and more.
+_DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
+_MISSING = re.compile(r"|nan|n/?a|null|#[a-z/0]+[!?]?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -62,3 +70,16 @@ def _regularity(text: str, delimiter: str) -> tuple[int, int]:
     except csv.Error:
         return 0, 0
     return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 0))
+
+
+def as_numbers(cells: list[str]) -> Array | None:
+    """A column as float64, NaN where a value is missing. None if it is text."""
+    numbers = []
+    for cell in cells:
+        cell = unicodedata.normalize("NFKC", cell)
+        if _DECIMAL_COMMA.fullmatch(cell):
+            cell = cell.replace(",", ".")
+        if not _NUMBER.fullmatch(cell) and not _MISSING.fullmatch(cell):
+            return None
+        numbers.append(float(cell) if _NUMBER.fullmatch(cell) else np.nan)
+    return None if np.isnan(numbers).all() else np.array(numbers)
