@@ -22,7 +22,7 @@ compare() {
         --fashion-mnist "$fashion_mnist" --cifar10 "$cifar10" --flowers "$flowers" \
         --torch-python .venv/gpu-torch/bin/python "$@"
 }
-compare --peers treadle jax nnx keras:32 pytorch pytorch:compile lightning
+compare --peers treadle jax nnx keras keras:32 pytorch pytorch:compile lightning
 for dtype in float32 bfloat16; do
     compare --workloads resnet18 --dtype "$dtype" --peers treadle pytorch pytorch:compile
 done

@@ -26,7 +26,7 @@ def write_examples(workload, source, folder):
 def matmul_flops_per_second(dtype):
     size = 2048 if jax.default_backend() == "cpu" else 8192
     x = jax.block_until_ready(jnp.ones((size, size), dtype))
-    seconds = timeit.repeat(lambda: (x @ x).block_until_ready(), number=1, repeat=8)
+    seconds = timeit.repeat(lambda: (x @ x).block_until_ready(), number=1, repeat=15)
     return 2 * size**3 / min(seconds)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.training.worker import MODULES, Worker
 from benchmarks.training.workloads import WORKLOADS
 
-PEERS = ["treadle", "jax", "nnx", "keras:32", "pytorch", "lightning"]
+PEERS = ["treadle", "jax", "nnx", "keras", "pytorch", "lightning"]
 
 
 def prepare(name, source, folder, dtype="float32"):

@@ -5,6 +5,9 @@ from keras import layers as kl
 
 from benchmarks.training.workloads import WEIGHT_DECAY, Branches, Conv, Dense, Dropout, Norm, Pool
 
+# Measured on a CPU, where convolutions are fastest one step at a time.
+_BEST_SETTINGS = {"mlp-512": 116, "mlp-50": 8}
+
 
 def apply(layers, x):
     for layer in layers:
@@ -65,7 +68,9 @@ def train(job):
     model.compile(
         optimizer(workload),
         pixel_error if workload.reconstructs else cross_entropy,
-        steps_per_execution=min(int(job.setting or 1), workload.steps),
+        steps_per_execution=min(
+            int(job.setting or _BEST_SETTINGS.get(job.name, 1)), workload.steps
+        ),
     )
     targets = job.images if workload.reconstructs else job.labels
     model.fit(job.images, targets, workload.batch_size, 10**9, verbose=0, callbacks=[Report(job)])

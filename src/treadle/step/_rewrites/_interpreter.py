@@ -43,7 +43,7 @@ def rewrite(fn: Callable[P, T], rules: Rules) -> Callable[P, T]:
 
 def evaluate(traced: Traced, rules: Rules, *args: Any) -> list[Any]:
     """The outputs of `traced` on `args`, with `rules` applied."""
-    jaxpr = getattr(traced, "jaxpr", traced)
+    jaxpr = _open(traced)
     values = dict(zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, args, strict=True))
     makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
@@ -76,7 +76,7 @@ def bind(eqn: core.JaxprEqn, *inputs: Any, **changes: Any) -> Any:
 
 def equations(traced: Traced) -> Iterator[core.JaxprEqn]:
     """Every equation of `traced`, at any depth."""
-    for eqn in getattr(traced, "jaxpr", traced).eqns:
+    for eqn in _open(traced).eqns:
         yield eqn
         for body in core.jaxprs_in_params(eqn.params):
             yield from equations(body)
@@ -101,6 +101,10 @@ def _enter(body: Traced, rules: Rules) -> Traced:
     present = {eqn.primitive for eqn in equations(body)}
     if not any(map(present.issuperset, rules)):
         return body
-    types = [var.aval for var in getattr(body, "jaxpr", body).invars]
+    types = [var.aval for var in _open(body).invars]
     traced = jax.make_jaxpr(functools.partial(evaluate, body, rules))(*types)
     return traced if hasattr(body, "consts") else traced.jaxpr
+
+
+def _open(traced: Traced) -> Any:
+    return traced.jaxpr if hasattr(traced, "consts") else traced

@@ -21,7 +21,7 @@ def max_pool_gradient(eqn: Any, cotangent: jax.Array, x: jax.Array) -> jax.Array
     if not is_max or math.prod(window) > _MAX_WINDOW_SIZE or cotangent.size == 0:
         return None
     padding = eqn.params["padding"]
-    padded = lax.pad(x, jnp.array(-jnp.inf, x.dtype), [(*sides, 0) for sides in padding])
+    padded = lax.pad(x, jnp.array(-jnp.inf, x.dtype), [(low, high, 0) for low, high in padding])
     winners = _winners(padded, window, strides, cotangent.shape)
     # Unfused, each window is searched once and not once for each of its inputs.
     winners, cotangent = lax.optimization_barrier((winners, cotangent))
