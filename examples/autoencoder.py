@@ -53,7 +53,7 @@ def main(argv=None):
 
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     trainer = treadle.Trainer(
-        vision.Autoencoder(originals.shape[1:], rngs=nnx.Rngs(0)),
+        lambda: vision.Autoencoder(originals.shape[1:], rngs=nnx.Rngs(0)),
         optax.adamw(1e-3),
         loss,
         layout=treadle.Layout(mesh=mesh),

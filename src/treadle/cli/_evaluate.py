@@ -50,7 +50,8 @@ def _chosen_data(args: argparse.Namespace, trained: Trained) -> Source:
 
     dataset = Dataset(args.data, None, args.image_field, args.label_field, args.skip_damaged)
     if not args.data:
-        dataset = Dataset(**trained.notes["data"])
+        stored = trained.notes["data"]
+        dataset = Dataset(**stored | {"skip_damaged": args.skip_damaged or stored["skip_damaged"]})
     return dataset.for_scoring(trained.task.classes, trained.task.image_shape[2], args.split)
 
 
