@@ -38,10 +38,11 @@ def loop_safe(fn: Callable[P, T], platform: str) -> Callable[P, T]:
 
 def fusable(traced: Traced, platform: str) -> bool:
     """Whether a traced step keeps its speed and its bits as the body of a loop."""
-    convolutions = (
-        e for e in equations(traced) if e.primitive is primitives.conv_general_dilated_p
-    )
-    return platform != "cpu" or all(map(is_fast_in_loops, convolutions))
+    convolutions = [e for e in equations(traced) if e.primitive.name == "conv_general_dilated"]
+    if platform != "cpu" or not convolutions:
+        return True
+    # Under JAX 0.10 a convolutional step rounds differently in a loop.
+    return jax.__version_info__ >= (0, 12) and all(map(is_fast_in_loops, convolutions))
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
