@@ -179,6 +179,7 @@ def test_patience_is_remembered_and_an_early_stop_is_final(tmp_path):
     losses = [1.0, 2, 3, 4, 5, 6]
     scripted_fit(scripted(tmp_path, losses), 3, patience=3)
     assert [scripted_fit(scripted(tmp_path, losses), 6, patience=3).steps for _ in "12"] == [4, 4]
+    assert scripted_fit(scripted(tmp_path, losses), 6, patience=4).steps == 5
 
 
 def test_the_best_is_never_nan_and_survives_restarts(tmp_path):
@@ -191,12 +192,34 @@ def test_the_best_is_never_nan_and_survives_restarts(tmp_path):
     assert (stored["step"], stored["results"]["valid"]["loss"]) == (4, pytest.approx(0.4))
     with pytest.raises(TreadleError, match="chosen by the min of valid/loss"):
         scripted_fit(trainer, 6, monitor="count", mode="max")
+    assert trainer.state.step == 5, "a refused fit must not lose the trained weights"
 
 
 def test_keeping_the_best_does_not_drop_the_latest(tmp_path):
     scripted_fit(scripted(tmp_path, [1.0, 2, 3], keep_checkpoints=1), 3)
     assert treadle.Checkpoints(tmp_path).steps() == [3]
     assert (treadle.load(tmp_path, best=True).step, treadle.load(tmp_path).step) == (1, 3)
+
+
+def test_a_best_from_after_the_last_checkpoint_is_kept_and_returned(tmp_path):
+    first = scripted(tmp_path, [0.2, 9.0])
+    first.schedule(crash, at_steps=[1])
+    with pytest.raises(Crash):
+        first.fit([values(7)], [values(1)], steps=2)
+    result = scripted_fit(scripted(tmp_path, [0.5]), 1)
+    assert (result.model["w"], result.best_model["w"]) == (-1, -7)
+
+
+def test_final_actions_reach_a_checkpoint_made_at_the_last_step(tmp_path):
+    ended, state = [], {"step": np.int32(4)}
+    for _ in range(2):
+        cron, checkpoints = treadle.Cron(), treadle.Checkpoints(tmp_path)
+        cron.schedule(actions.Checkpoint(checkpoints, cron), every_steps=2, at_end=True)
+        cron.schedule(lambda event: ended.append(event.step), at_end=True)
+        checkpoints.restore({"step": np.int32(0)}, cron=cron)
+        cron.run(state)
+        cron.finish(state)
+    assert ended == [4]
 
 
 def test_a_second_fit_cannot_share_the_run_directory(tmp_path):

@@ -104,10 +104,32 @@ def test_two_optimizers_share_one_step_and_one_batch():
     assert len(drawn) == 10
 
 
-def test_an_iterator_carries_on_across_fits():
+def test_an_iterator_carries_on_across_fits_and_stops():
     trainer, stream = counter(), (values(n) for n in itertools.count(1))
-    trainer.fit(stream, steps=2)
-    assert trainer.fit(stream, steps=4).model["w"] == -10
+    trainer.schedule(lambda event: event.stop(), at_steps=[3])
+    assert [trainer.fit(stream, steps=n).model["w"] for n in (2, 5, 5)] == [-3, -6, -15]
+
+
+def test_steps_that_end_with_an_iterables_epoch_count_it():
+    assert [row["epoch"] for row in counter().fit([values(1)] * 2, steps=4).history] == [1, 2]
+
+
+def test_other_data_is_refused_without_a_run_directory_too():
+    trainer = counter()
+    trainer.fit(data.Loader(values(1, 2, 3, 4), 1), epochs=1)
+    with pytest.raises(TreadleError, match="4 steps on other data"):
+        trainer.fit(data.Loader(values(1, 2, 3, 4), 2), epochs=2)
+
+
+def test_a_loaders_flagged_rows_may_hold_anything():
+    flagged = values(2, np.nan, 4) | {"_valid": np.array([True, False, True])}
+    assert counter().fit(data.Loader(flagged, 3), epochs=1).model["w"] == -3
+
+
+def test_a_nan_gradient_in_the_last_step_is_not_returned():
+    trainer = make_trainer({"w": 0.0}, optax.sgd(1.0), lambda m, b: (m["w"] ** 2) ** 0.5 * b["x"])
+    with pytest.raises(TreadleError, match="NaN after step 1"):
+        trainer.fit([values(1)], steps=1)
 
 
 def test_a_grain_loader_trains_and_evaluates():

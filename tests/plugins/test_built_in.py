@@ -125,7 +125,10 @@ def test_overflows_are_counted_and_only_endless_ones_stop_the_run():
     parts = [plugins.MixedPrecision("float16")]
     trainer = toys.make_trainer(toys.Net(), optax.sgd(0.01), toys.net_loss, plugins=parts)
     good, bad = toys.examples(16), overflowing(toys.examples(16))
+    losses = []
+    trainer.schedule(lambda event: losses.append(event.metrics["loss"]), first_steps=3)
     (row,) = trainer.fit([good, bad, good], epochs=1).history
+    assert np.isnan(losses).tolist() == [False, True, False]
     assert row["skipped"] == 1
     assert 0 < row["loss"] < 3
     with pytest.raises(treadle.NonFiniteLoss, match="at step 54"):

@@ -64,7 +64,14 @@ def test_an_iterable_may_reuse_its_buffer():
     assert evaluate(refilled()) == {"loss": 49.5, "count": 200}
 
 
-@pytest.mark.parametrize(("batches", "message"), [([], "no batch"), (values(1), "data.Loader")])
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([], "no batch"),
+        (values(1), "data.Loader"),
+        (data.load({"x": np.ones((4, 4))}), "data.Loader"),
+    ],
+)
 def test_data_that_is_not_batches_is_explained(batches, message):
     with pytest.raises(TreadleError, match=message):
         evaluate(batches)

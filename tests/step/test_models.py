@@ -107,6 +107,20 @@ def test_nnx_modules_in_a_dict_keep_statistics_apart_from_parameters():
     assert state.model_state["a"]["norm"]["mean"].any()
 
 
+def test_a_linen_call_may_ask_for_other_collections():
+    model, _ = toys.KINDS["linen"]()
+
+    def loss(model, batch):
+        logits, written = model(
+            batch["x"], True, mutable="intermediates", capture_intermediates=True
+        )
+        return logits.sum(1), {"hidden": written["intermediates"]["Conv_0"]["__call__"][0].mean()}
+
+    state = run_steps(make_step(model, optax.sgd(0.1), loss), toys.batches(1))
+    assert set(state.model_state) == {"batch_stats"}
+    assert state.model_state["batch_stats"]["BatchNorm_0"]["mean"].any()
+
+
 def test_a_stateless_equinox_module_reaches_the_loss_as_itself():
     model = eqx.nn.MLP(8, 3, 8, 1, key=jax.random.key(0))
 

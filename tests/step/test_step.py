@@ -114,6 +114,15 @@ def test_an_ambient_mesh_is_used_even_with_explicit_axes():
     assert_close(state.params, expected.params)
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_whole_fit_runs_under_an_explicit_mesh(tmp_path, saved):
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+        options = {"layout": None, "run_dir": tmp_path if saved else None}
+        trainer = toys.make_trainer({"w": 0.0}, optax.sgd(1.0), toys.linear_loss, **options)
+        result = trainer.fit([values(1, 1)] * 12, [values(1, 1)] * 12, epochs=1)
+        assert result.best_model["w"] == result.model["w"] == -12
+
+
 def test_a_step_can_be_traced_inside_a_scan():
     step = make_step(toys.scalar_model(), optax.sgd(1.0), toys.linear_loss)
     state, _ = jax.lax.scan(step, step.init(), {"x": jnp.array([[1.0, 3.0], [4.0, 6.0]])})

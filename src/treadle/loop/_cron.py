@@ -70,7 +70,7 @@ class Cron:
         self._jobs: dict[str, _Job] = {}
         self._step: int | None = None
         self._epoch = 0
-        self._stopped_by: str | None = None
+        self._stopped = False
         self._pending: list[tuple[int, Mapping[str, Metric]]] = []
         self._unclaimed: dict[str, Any] = {}
         self._running: str | None = None
@@ -79,8 +79,8 @@ class Cron:
 
     @property
     def stopped(self) -> bool:
-        """Whether an action has called `event.stop()`."""
-        return self._stopped_by is not None
+        """Whether an action has called `event.stop()`, or was restored with `finished` true."""
+        return self._stopped
 
     def schedule(self, action: Action, *, name: str | None = None, **when: Unpack[When]) -> None:
         """Runs `action(event)` whenever any of the triggers holds.
@@ -125,8 +125,7 @@ class Cron:
             }
             for name, job in self._jobs.items()
         }
-        position = {"step": self._step, "epoch": self._epoch, "stopped_by": self._stopped_by}
-        return {**position, "actions": self._unclaimed | jobs}
+        return {"step": self._step, "epoch": self._epoch, "actions": self._unclaimed | jobs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores `state_dict`. An action that is scheduled later gets its state then."""
@@ -134,10 +133,6 @@ class Cron:
         self._unclaimed = dict(state["actions"])
         for name in self._unclaimed.keys() & self._jobs.keys():
             self._load_job(name, self._unclaimed.pop(name))
-        # A stop that an action's own state led to ends the run; any other only paused it.
-        stopper = self._jobs.get(state["stopped_by"])
-        final = stopper is not None and hasattr(stopper.action, "state_dict")
-        self._stopped_by = state["stopped_by"] if final else None
 
     # The rest is for Checkpoints, and for a loop that runs several steps at once.
 
@@ -147,10 +142,6 @@ class Cron:
         for job in self._jobs.values():
             if hasattr(job.action, "rewind"):
                 job.action.rewind(step)
-
-    def carry_on(self) -> None:
-        """Withdraws a stop."""
-        self._stopped_by = None
 
     def after_actions(self, fn: Callable[[], None]) -> None:
         """Calls `fn` once this step's actions are done: at once, unless one is running."""
@@ -195,19 +186,18 @@ class Cron:
         due = self._due(step, epoch)
         if due or final or len(self._pending) >= _FETCH_EVERY_STEPS:
             self._fetch()
-        self._step, self._epoch = step, int(epoch or 0)
-        if not (due or final):
-            return
-        try:
-            self._run_jobs(due, final, state, epoch, context)
-            if gather([self.stopped]).any():
-                self._stopped_by = self._stopped_by or "another process"
-                self._run_jobs(set(), True, state, epoch, context)
-            for name, fn in self._deferred:
-                with _blamed(name, step):
-                    fn()
-        finally:
+        if step != self._step:
             self._deferred = []
+        self._step, self._epoch = step, int(epoch or 0)
+        if not self._run_jobs(due, final, state, epoch, context):
+            return
+        if gather([self._stopped]).any():
+            self._stopped = True
+            self._run_jobs(set(), True, state, epoch, context)
+        # These stay until the next step, so that a save is repeated if `finish` adds to it.
+        for name, fn in self._deferred:
+            with _blamed(name, step):
+                fn()
 
     def _due(self, step: int, epoch: int | None) -> set[str]:
         before = self._step if self._step is not None and self._step <= step else step - 1
@@ -232,24 +222,25 @@ class Cron:
 
     def _run_jobs(
         self, due: set[str], final: bool, state: Any, epoch: int | None, context: dict[str, Any]
-    ) -> None:
-        step = steps_done(state)
+    ) -> bool:
+        """Says whether any ran."""
+        step, ran = steps_done(state), False
         for name, job in list(self._jobs.items()):
             if job.last_step == step or not (name in due or (final and job.triggers.at_end)):
                 continue
-
-            def stop(name: str = name) -> None:
-                self._stopped_by = self._stopped_by or name
-
             self._running = name
             try:
                 with _blamed(name, step):
                     metrics, job.tally, job.last_step = job.tally.results(), Tally(), step
-                    job.action(Event(step, epoch, state, metrics, context, stop))
+                    job.action(Event(step, epoch, state, metrics, context, self._stop))
             finally:
                 self._running = None
             # Timed from the action's end, so that a slow one cannot crowd training out.
-            job.last_time = self._clock()
+            job.last_time, ran = self._clock(), True
+        return ran
+
+    def _stop(self) -> None:
+        self._stopped = True
 
     def _fetch(self) -> None:
         pending, self._pending = self._pending, []
@@ -263,6 +254,7 @@ class Cron:
         job.tally.load_state_dict(saved["metrics"])
         if saved["state"] is not None and hasattr(job.action, "load_state_dict"):
             job.action.load_state_dict(saved["state"])
+            self._stopped |= bool(getattr(job.action, "finished", False))
 
 
 @contextlib.contextmanager

@@ -158,8 +158,13 @@ class EarlyStopping:
         self._waited += 1
         if self._monitor.improves(score, self._best, self._min_delta):
             self._best, self._waited = score, 0
-        if self._waited >= self._patience:
+        if self.finished:
             event.stop()
+
+    @property
+    def finished(self) -> bool:
+        """Whether patience has run out, in which case a resumed run trains no further."""
+        return self._waited >= self._patience
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "waited": self._waited}

@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import operator
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
+
+import jax
 
 from treadle._errors import TreadleError, require_count
 from treadle.loop._cron import Event
@@ -47,7 +50,8 @@ class Feeder:
     name = "treadle.data"
 
     def __init__(self, step: Step, state: State, data: Any, goal: Goal) -> None:
-        if isinstance(data, Iterator) and (goal.epochs or 1) > 1:
+        self._is_iterator = isinstance(data, Iterator)
+        if self._is_iterator and (goal.epochs or 1) > 1:
             raise TreadleError(
                 f"A {type(data).__name__} can be read only once, so it cannot give {goal.epochs} "
                 "epochs. Pass steps=N, or data that can be iterated again."
@@ -55,7 +59,6 @@ class Feeder:
         self.state = state
         self.steps_per_epoch = len(data) if is_indexed(data) else None
         self.train_seconds = self.wait_seconds = 0.0
-        self.goal_changed = False
         self._step, self._data, self._goal = step, data, goal
         self._epoch = self._offset = self._skip = 0
         self._fused: Fused | None = None
@@ -102,29 +105,25 @@ class Feeder:
         self.train_seconds += time.perf_counter() - started
         return rows
 
-    def continue_reading(self) -> None:
-        """Says that the iterator is the one read before, so that nothing in it is skipped."""
-        self._skip = 0
+    def take_over(self, earlier: "Feeder") -> None:
+        """If `earlier` read the same iterator, goes on from the batch that it read ahead."""
+        if self._data is earlier._data and self._is_iterator:
+            self._skip, self._next = 0, earlier._next
 
     def close(self) -> None:
-        """Ends any threads that read ahead."""
+        """Ends any threads that read ahead, and frees the data on the devices."""
         if self._batches:
             self._batches.close()
-        self._batches = self._next = None
+        self._batches = self._fused = None
 
     def __call__(self, event: Event) -> None:
         """Does nothing: being an action is what gets a state into checkpoints."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "epoch": self._epoch,
-            "offset": self._offset,
-            "goal": dataclasses.asdict(self._goal),
-        }
+        return {"epoch": self._epoch, "offset": self._offset}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._epoch, self._offset, self._skip = state["epoch"], state["offset"], state["offset"]
-        self.goal_changed = Goal(**state["goal"]) != self._goal
 
     def _stream(self, count: int, needed: Callable[[], bool]) -> Rows:
         totals = []
@@ -137,9 +136,16 @@ class Feeder:
             self._offset += 1
             # Reading ahead overlaps the transfer with the step, and finds an epoch's end in time.
             self._next = None
-            if self.done or self._read() is None or needed():
+            if not self.done or self._read_whole_pass():
+                self._read()
+            if self._next is None or self.done or needed():
                 break
         return stack_rows(totals)
+
+    def _read_whole_pass(self) -> bool:
+        """Whether an iterable's length says that looking ahead would take no batch from it."""
+        alone = jax.process_count() == 1 and not self.steps_per_epoch
+        return alone and self._offset == operator.length_hint(self._data) and not self._is_iterator
 
     def _read(self) -> Placed | None:
         """The next batch, or None at the end of an iterable's epoch."""

@@ -1,11 +1,13 @@
 """What a trainer keeps in memory: its history, and its progress if it has no run directory."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
+from treadle._errors import TreadleError
 from treadle.loop._cron import Cron
 from treadle.run import Tracker, strict_json
 from treadle.step import State, steps_done
@@ -29,16 +31,26 @@ class Memory:
 
     def __init__(self) -> None:
         self._cron: Cron | None = None
+        self._data: Any = None
         self._saved: dict[str, Any] | None = None
         self._best: tuple[State, dict[str, Any]] | None = None
 
-    def __enter__(self) -> None:
-        self._cron = None
-
-    def __exit__(self, *_: object) -> None:
-        # The trainer keeps its state however a fit ends, so the cron's must keep pace with it.
-        if self._cron:
-            self._saved = self._cron.state_dict()
+    @contextlib.contextmanager
+    def holding(self, data: Any, step: int) -> Iterator[None]:
+        """Spans a fit on the data with this fingerprint."""
+        if step and data != self._data:
+            raise TreadleError(
+                f"This trainer has made {step} steps on other data or batches, and its place in "
+                "the data follows from the step. To train on these, build a new Trainer from "
+                "result.model."
+            )
+        self._cron, self._data = None, data
+        try:
+            yield
+        finally:
+            # The trainer keeps its state however a fit ends, so the cron's must keep pace.
+            if self._cron:
+                self._saved = self._cron.state_dict()
 
     def restore(self, state: State, *, cron: Cron) -> State:
         if self._saved and steps_done(state):
@@ -52,7 +64,8 @@ class Memory:
 
     def save_best(self, state: State, results: Mapping[str, Any]) -> None:
         weights = dataclasses.replace(state, opt_state=None)
-        self._best = _copy(weights), {**results, "step": steps_done(state)}
+        with jax.set_mesh(None):
+            self._best = _copy(weights), dict(results)
 
     def best_results(self) -> dict[str, Any] | None:
         return self._best[1] if self._best else None

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from treadle._errors import TreadleError
+from treadle._errors import TreadleError, require_count
 from treadle.loop._actions import Checkpoint, Log
 from treadle.loop._cron import Cron
 from treadle.loop._evaluation import BestStore, EarlyStopping, Evaluate, KeepBest
@@ -32,6 +32,9 @@ class Plan:
     patience: int | None
 
     def __post_init__(self) -> None:
+        for name in ("eval_every_steps", "log_every_steps", "checkpoint_every_steps"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         if not self.valid and (self.monitor, self.patience, self.eval_every_steps) != (None,) * 3:
             raise TreadleError("monitor, patience and eval_every_steps need validation data.")
         for name, data in self.valid.items():

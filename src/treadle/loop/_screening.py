@@ -44,9 +44,13 @@ def screened(rows: Rows, steps: Sequence[int]) -> Rows:
         raise error
     if taken.all():
         return rows
-    return {
-        name: series
-        if isinstance(series, Count | Latest)
-        else jax.tree.map(lambda x: x[taken], series)
-        for name, series in rows.items()
-    }
+
+    def without_skipped(series: Metric) -> Metric:
+        if isinstance(series, Count | Latest):
+            return series
+        if isinstance(series, Mean):  # At weight zero, so that its name is still reported.
+            return Mean(np.where(taken, series.weighted_sum, 0), np.where(taken, series.weight, 0))
+        kept: Metric = jax.tree.map(lambda x: x[taken], series)
+        return kept
+
+    return {name: without_skipped(series) for name, series in rows.items()}

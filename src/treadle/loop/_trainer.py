@@ -33,7 +33,7 @@ from treadle.run import (
     read_history,
     reserve,
 )
-from treadle.step import Loss, Plugin, State, Step, is_indexed, steps_done
+from treadle.step import Loss, Plugin, State, Step, check_no_nan, is_indexed, steps_done
 
 Store: TypeAlias = Checkpoints | Memory
 
@@ -109,7 +109,7 @@ class Trainer:
         self._scheduled: list[tuple[Action, str | None, When]] = []
         self._feeder: Feeder | None = None
         self._state: State | None = None
-        self._iterator: Any = None
+        self._earlier: Feeder | None = None
 
     @property
     def state(self) -> State:
@@ -187,10 +187,11 @@ class Trainer:
         ):
             progress = Progress(feeder, lambda: self._history.rows, shown=self._progress)
             cron, evaluate = self._assemble(plan, store, feeder, progress)
-            start = self._resume(store, feeder, cron, train)
+            start = self._resume(store, feeder, cron)
             interruption = 0
             if feeder.done or cron.stopped:
-                progress.say(f"The run ended at step {start}. Ask for a longer one to go on.")
+                more = "patience" if cron.stopped else "epochs or steps"
+                progress.say(f"The run ended at step {start}. Give it more {more} to go on.")
             else:
                 resuming = f", from step {start}" if start else ""
                 progress.say(f"Training on {self.step.layout}{resuming}.")
@@ -207,27 +208,30 @@ class Trainer:
 
     @contextlib.contextmanager
     def _storing(self, train: Any, plan: Plan) -> Iterator[Store]:
+        data = train.fingerprint() if is_indexed(train) else "an iterable"
         if self.run_dir is None:
             if plan.times_checkpoints:
                 raise TreadleError("Checkpoints need somewhere to go: pass Trainer(run_dir=...).")
-            with self._memory:
+            with self._memory.holding(data, steps_done(self.state)):
                 yield self._memory
             return
-        data = train.fingerprint() if is_indexed(train) else "an iterable"
         fixed = {**self.step.settings, "data": data, "user": self._settings, **plan.fingerprints()}
         checkpoints = Checkpoints(self.run_dir, keep=self._keep, settings=fixed)
         with reserve(checkpoints):
-            self._state, self._history.rows = self.step.init(), read_history(self.run_dir)
+            self._state, self._history.rows = None, read_history(self.run_dir)
             yield checkpoints
 
     @contextlib.contextmanager
     def _feeding(self, train: Any, goal: Goal) -> Iterator[Feeder]:
         """Lends the state to a feeder, and takes the latest back however training ends."""
-        feeder = self._feeder = Feeder(self.step, self.state, train, goal)
+        state = self.step.init() if self.run_dir else self.state
+        feeder = self._feeder = Feeder(self.step, state, train, goal)
         try:
             yield feeder
         finally:
-            self._state, self._feeder = feeder.state, None
+            # A fit that was refused before it resumed holds only the first weights.
+            resumed = self._earlier is feeder or not self.run_dir
+            self._state, self._feeder = feeder.state if resumed else None, None
             feeder.close()
             for action, _, _ in self._scheduled:
                 if isinstance(action, Profile):
@@ -251,32 +255,28 @@ class Trainer:
             cron.schedule(action, name=name, **when)
         return cron, evaluate
 
-    def _resume(self, store: Store, feeder: Feeder, cron: Cron, train: Any) -> int:
+    def _resume(self, store: Store, feeder: Feeder, cron: Cron) -> int:
         """Picks up where the run left off, and returns that step."""
         feeder.state = store.restore(feeder.state, cron=cron)
-        if feeder.goal_changed:
-            cron.carry_on()
-        if train is self._iterator:
-            feeder.continue_reading()
-        self._iterator = train if isinstance(train, Iterator) else None
+        if self._earlier and steps_done(self._earlier.state) == steps_done(feeder.state):
+            feeder.take_over(self._earlier)
+        self._earlier = feeder
         if isinstance(store, Checkpoints):
             summary, length = self.step.summary(), feeder.steps_per_epoch
             annotate(store, summary=summary, steps_per_epoch=length, notes=self._notes)
         return steps_done(feeder.state)
 
     def _result(self, state: State, store: Store, evaluate: Evaluate | None, start: int) -> Result:
-        step, best, best_model, metrics = steps_done(state), store.best_results(), None, {}
-        if best:
-            best_model = self.step.model(
-                state if best["step"] == step else store.restore_best(state)
-            )
+        check_no_nan(state)
+        best_model = self.step.model(store.restore_best(state)) if store.best_results() else None
+        metrics = {}
         if evaluate:
             metrics = evaluate.results or {n: self.evaluate(d) for n, d in evaluate.data.items()}
         if self._report and (run_dir := self.run_dir):
             on_leader(lambda: str(write_report(run_dir)))
         history = on_leader(lambda: list(self._history.rows))
         model, digest = self.step.model(state), _digest(state.params)
-        return Result(model, best_model, step, history, metrics, start or None, digest)
+        return Result(model, best_model, steps_done(state), history, metrics, start or None, digest)
 
 
 def _digest(params: PyTree) -> str:

@@ -7,15 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-import jax
-import jax.numpy as jnp
-
 from treadle._errors import TreadleError, require_count
-from treadle._trees import PyTree
 from treadle.parallel import barrier, is_leader, on_leader
 from treadle.run import _files, _host_state, _record, _shelf, _snapshot
 from treadle.run._writer import SAVES_OUTLIVE_SCRIPT, Writer
-from treadle.step import State, check_alive, steps_done
+from treadle.step import State, check_alive, check_no_nan, steps_done
 
 S = TypeVar("S")
 
@@ -149,12 +145,8 @@ class Checkpoints:
 
     def _prepare(self, state: Any) -> None:
         self.wait()
-        if isinstance(state, State) and _has_nan(check_alive(state).params):
-            raise TreadleError(
-                f"The parameters are NaN after step {steps_done(state)}, so they were not saved. "
-                "A gradient was not finite: lower the learning rate, or look for sqrt, log or "
-                "division at zero."
-            )
+        if isinstance(state, State):
+            check_no_nan(check_alive(state))
         on_leader(self._make_room)
 
     def _make_room(self) -> None:
@@ -275,8 +267,3 @@ def reserve(checkpoints: Checkpoints) -> Iterator[None]:
 def annotate(checkpoints: Checkpoints, **details: Any) -> None:
     """Adds details to `run.json`."""
     on_leader(lambda: checkpoints._write_record(details))
-
-
-@jax.jit
-def _has_nan(params: PyTree) -> jax.Array:
-    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(params)]).any()

@@ -15,8 +15,15 @@ from treadle.step._models import Stateful, linen
 from treadle.step._plugin import Plugin, Stage, Work
 from treadle.step._rewrites import autocast
 from treadle.step._setup import open_model
-from treadle.step._state import EVALUATION_PARAMS, State, batch_size_so_far, steps_done
-from treadle.step._step import Step, check_alive
+from treadle.step._state import (
+    EVALUATION_PARAMS,
+    State,
+    batch_size_so_far,
+    check_alive,
+    check_no_nan,
+    steps_done,
+)
+from treadle.step._step import Step
 from treadle.step._tally import Rows, Tally, stack_rows
 
 __all__ = [
@@ -43,6 +50,7 @@ __all__ = [
     "autocast",
     "batch_size_so_far",
     "check_alive",
+    "check_no_nan",
     "indexed_batches",
     "is_indexed",
     "iterable_batches",

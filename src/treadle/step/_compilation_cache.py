@@ -19,6 +19,11 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 @functools.cache
 def use_compilation_cache() -> None:
     """Points JAX at Treadle's cache, unless the user has chosen a folder or turned caching off."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only process 0 writes entries. A CPU program loaded from one runs its collectives in
+        # another order than the same program freshly compiled, so the processes would deadlock.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     config = jax.config.values
     if config["jax_compilation_cache_dir"] or not config["jax_enable_compilation_cache"]:
         return

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeGuard
 
@@ -97,25 +98,36 @@ def indexed_batches(
         for step, (batch, readable) in enumerate(shares, start_step):
             batch, own, _ = take_apart(batch)
             valid = readable & (positions < len(data.indices(step)))
-            valid = valid if own is None else valid & own
+            if own is not None:
+                # Flagged rows may hold anything, so a good row stands in for them.
+                rows = np.where(own, np.arange(len(own)), own.argmax())
+                batch, valid = jax.tree.map(operator.itemgetter(rows), batch), valid & own
             yield _place(layout, (batch, valid), padded, size)
 
 
 def iterable_batches(
     layout: Layout, data: Iterable[PyTree], size: int = 0, skip: int = 0
 ) -> Generator[Placed, None, None]:
-    """One pass over any iterable, after `skip` batches. Each process's iterable is its share."""
-    if isinstance(data, Mapping | np.ndarray | jax.Array | str) or not isinstance(data, Iterable):
+    """One pass over any iterable, after `skip` batches.
+
+    Each process's iterable is its share of the data, unless it yields arrays that span them all.
+    """
+    holds_examples = isinstance(data, Mapping | np.ndarray | jax.Array) or hasattr(data, "classes")
+    if holds_examples or isinstance(data, str) or not isinstance(data, Iterable):
         raise TreadleError(
             f"Expected batches, got a {type(data).__name__}. Wrap arrays or a source in "
             "data.Loader(source, batch_size), or pass an iterable of batches."
         )
     # Copied, since an iterable may refill its arrays while the device still reads them.
     batches = (jax.tree.map(_own, batch) for batch in itertools.islice(data, skip, None))
-    if jax.process_count() > 1:
-        yield from _joined_shares(layout, batches, size)
+    first = list(itertools.islice(batches, 1))
+    placed_already = not all(
+        getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(first)
+    )
+    if jax.process_count() > 1 and not placed_already:
+        yield from _joined_shares(layout, itertools.chain(first, batches), size)
         return
-    for batch in batches:
+    for batch in itertools.chain(first, batches):
         placed = place_global(layout, batch, size)
         size = placed.size
         yield placed

@@ -1,6 +1,7 @@
 """Many steps in one dispatch, over data that lives on the devices."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -33,7 +34,9 @@ class Fused:
         self._positions = np.arange(padded_size(programs.layout, self._size), dtype=np.int32)
         step_bytes = _bytes(metrics) + self._positions.nbytes
         self._capacity = max(1, min(_MAX_CHUNK_STEPS, _MAX_CHUNK_BYTES // step_bytes))
-        self._arrays = jax.device_put(arrays, programs.layout.replicated)
+        # Whole rows are gathered faster than the same bytes under several axes.
+        flat = jax.tree.map(lambda x: x.reshape(len(x), -1) if x.ndim > 2 else x, arrays)
+        self._arrays = jax.device_put(flat, programs.layout.replicated)
         self._chunk = programs.jit_training(self._fused_steps)
 
     @classmethod
@@ -94,7 +97,7 @@ class Fused:
 
         def one_step(i: jax.Array, carry: tuple[State, Rows]) -> tuple[State, Rows]:
             state, rows = carry
-            batch = jax.tree.map(lambda x: x.at[indices[i]].get(mode="promise_in_bounds"), arrays)
+            batch = jax.tree.map(functools.partial(_take, indices[i]), arrays, self._host_arrays)
             valid = jnp.arange(len(self._positions), dtype=jnp.int32) < counts[i]
             batch, valid = jax.lax.with_sharding_constraint((batch, valid), sharding)
             state, metrics = self._programs.pure_step(state, batch, valid)
@@ -105,6 +108,10 @@ class Fused:
         )
         state, rows = jax.lax.fori_loop(0, steps, one_step, (state, rows))
         return dataclasses.replace(state, batch_size=jnp.int32(self._size)), rows
+
+
+def _take(ids: jax.Array, flat: jax.Array, like: Any) -> jax.Array:
+    return flat.at[ids].get(mode="promise_in_bounds").reshape(len(ids), *like.shape[1:])
 
 
 def _bytes(tree: PyTree) -> int:

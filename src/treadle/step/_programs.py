@@ -115,7 +115,7 @@ class Programs:
         return rows
 
     def _limit_queue(self, metrics: Metrics) -> None:
-        self._in_flight.append(metrics["count"])
+        self._in_flight.append(jax.tree.leaves(metrics.totals["count"])[0])
         if len(self._in_flight) > _MAX_IN_FLIGHT:
             self._in_flight.popleft().block_until_ready()
 

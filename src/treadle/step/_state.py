@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from treadle._errors import TreadleError
 from treadle._trees import PyTree, overlay
@@ -73,3 +74,32 @@ def with_known_counts(state: State, step: int, batch_size: int) -> State:
     """Notes what `step` and `batch_size` will hold once the device has computed them."""
     vars(state)["_counts"] = (step, batch_size)
     return state
+
+
+def check_alive(state: State) -> State:
+    """Returns `state`, unless a step has already consumed it."""
+    if not isinstance(state, State):
+        raise TreadleError(f"Expected the State from step.init(), got {type(state).__name__}.")
+    if isinstance(state.step, jax.Array) and state.step.is_deleted():
+        raise TreadleError(
+            "This state was consumed by an earlier step. Use the state that the step returned, "
+            "keep step.model(state) instead, or build the step with donate=False."
+        )
+    return state
+
+
+def check_no_nan(state: State) -> None:
+    """Catches a bad gradient that no loss has shown yet. Infinities may be a mask, so they pass."""
+    with jax.set_mesh(None):
+        found = bool(_has_nan(state.params))
+    if found:
+        raise TreadleError(
+            f"The parameters are NaN after step {steps_done(state)}, so they were not kept. A "
+            "gradient was not finite: lower the learning rate, or look for sqrt, log or division "
+            "at zero."
+        )
+
+
+@jax.jit
+def _has_nan(params: PyTree) -> jax.Array:
+    return jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(params)]).any()

@@ -21,7 +21,7 @@ from treadle.step._plugin import Plugin, arrange
 from treadle.step._programs import Programs
 from treadle.step._setup import frozen_paths, open_model, state_shardings
 from treadle.step._stages import Stages
-from treadle.step._state import State, batch_size_so_far, supplies_params
+from treadle.step._state import State, batch_size_so_far, check_alive, supplies_params
 from treadle.step._summary import summarize
 from treadle.step._tally import Tally, stack_rows
 
@@ -168,18 +168,6 @@ class Step:
     def summary(self) -> str:
         """A table of the parameters: shape, type, sharding, and bytes on each device."""
         return summarize(self._shapes, self._shardings, self._stages.frozen, self.layout)
-
-
-def check_alive(state: State) -> State:
-    """Returns `state`, unless a step has already consumed it."""
-    if not isinstance(state, State):
-        raise TreadleError(f"Expected the State from step.init(), got {type(state).__name__}.")
-    if isinstance(state.step, jax.Array) and state.step.is_deleted():
-        raise TreadleError(
-            "This state was consumed by an earlier step. Use the state that the step returned, "
-            "keep step.model(state) instead, or build the step with donate=False."
-        )
-    return state
 
 
 @jax.jit

@@ -33,10 +33,12 @@ class Linen:
             # A model in evaluation stays unchanged, so that it is safe to close over in a jit.
             self.key = later if self.training else self.key
             kwargs["rngs"] = {"params": params, "dropout": dropout}
-        mutable = [name for name in self.variables if name != "params" and self.training]
+        kept = [name for name in self.variables if name != "params" and self.training]
+        asked = kwargs.pop("mutable", False)
+        mutable = asked is True or [*kept, *([asked] if isinstance(asked, str) else asked or ())]
         outputs, written = self.module.apply(self.variables, *args, mutable=mutable, **kwargs)
-        self.variables.update(written)
-        return outputs
+        self.variables.update({name: written[name] for name in kept})
+        return outputs if asked is False else (outputs, written)
 
 
 def linen(module: Any, variables: Mapping[str, PyTree]) -> Linen:

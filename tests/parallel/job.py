@@ -1,0 +1,104 @@
+"""The program that the multi-process tests run: `python -m tests.parallel.job TASK RUN_DIR`."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import treadle
+
+treadle.join_cluster()
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+import optax  # noqa: E402
+
+from tests import toys  # noqa: E402
+from treadle import data  # noqa: E402
+from treadle.parallel import to_host  # noqa: E402
+
+STEPS = 20
+
+
+class Counted:
+    """A source that notes which examples are read."""
+
+    def __init__(self):
+        self.arrays, self.read = toys.examples(45), set()
+
+    def __len__(self):
+        return 45
+
+    def __getitem__(self, index):
+        self.read.add(int(index))
+        return {name: column[index] for name, column in self.arrays.items()}
+
+
+def train(run_dir, layout, fault=None, steps=STEPS):
+    trainer = toys.make_trainer(
+        toys.Net(), optax.sgd(0.1, 0.9), toys.net_loss, run_dir=run_dir, layout=layout
+    )
+    timed = []
+    trainer.schedule(
+        lambda event: timed.append(event.step), every_seconds=0.01 + jax.process_index()
+    )
+    if fault:
+        trainer.schedule(
+            lambda event: jax.process_index() == 1 and fault(event), name="fault", at_steps=[9]
+        )
+    loader = data.Loader(Counted(), 16, shuffle=True)
+    result = trainer.fit(
+        loader, data.Loader(toys.examples(13, 1), 4), steps=steps, checkpoint_every_steps=4
+    )
+    return {
+        "arrays": [x.tolist() for x in jax.tree.leaves(to_host(trainer.state))],
+        "sha": result.params_sha256,
+        "steps": result.steps,
+        "resumed_from": result.resumed_from,
+        "history": result.history,
+        "timed": timed,
+    }
+
+
+def share():
+    """Things that differ by process: what each reads, iterables of uneven length, and a stop."""
+    rank, source = jax.process_index(), Counted()
+    step = treadle.Step(toys.scalar_model(), optax.sgd(1.0), toys.linear_loss)
+    reader = treadle.Step(toys.mlp_params(), optax.sgd(1.0), toys.mlp_loss)
+    count = reader.evaluate(reader.init(), data.Loader(source, 16, remainder="drop"))["count"]
+    uneven = [toys.values(1 + 5 * rank, 1 + 5 * rank)] * (3 - rank)
+    trainer = treadle.Trainer({"w": 1.0}, optax.sgd(0.0), toys.linear_loss, progress=False)
+    history = trainer.fit(uneven, uneven, epochs=1).history
+    trainer.schedule(lambda event: rank == 1 and event.stop(), at_steps=[5])
+    placed = data.Loader(toys.values(*range(7)), 4, layout=step.layout)
+    state = toys.run_steps(step, placed)
+    ordered = step.predict(state, data.Loader(toys.values(*range(7)), 3), lambda m, b: b["x"])
+    return {
+        "read": sorted(source.read),
+        "count": count,
+        "placed_count": step.evaluate(state, list(placed))["count"],
+        "uneven": history,
+        "stopped_at": trainer.fit(uneven, epochs=9).steps,
+        "own_loop": float(state.params["w"]),
+        "predicted": np.asarray(ordered).tolist(),
+    }
+
+
+def die(event):
+    time.sleep(1)  # Lets the checkpoint of step 8 be written.
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+FAULTS = {
+    "kill": die,
+    "raise": lambda event: 1 / 0,
+    "sigterm": lambda event: os.kill(os.getpid(), signal.SIGTERM),
+}
+
+if __name__ == "__main__":
+    task, run_dir = sys.argv[1:]
+    layout = treadle.Layout(fsdp=jax.device_count())
+    outcome = train(run_dir, layout, FAULTS.get(task)) | (share() if task == "all" else {})
+    with open(f"{run_dir}.{jax.process_index()}.json", "w") as file:
+        json.dump(outcome, file)
