@@ -53,8 +53,9 @@ def write_digits(digits: data.Source, out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("photos", "mnist", "out"):
-        parser.add_argument(name, type=Path)
+    for name in ("photos", "mnist"):
+        parser.add_argument(name)
+    parser.add_argument("out", type=Path)
     args = parser.parse_args()
     write_photos(data.load(args.photos), args.out / "jpeg")
     write_tfrecords(data.load(args.photos), args.out)

@@ -265,6 +265,17 @@ def test_the_fingerprint_follows_content_and_not_place(tmp_path):
     assert len({data.Loader(c, 1).fingerprint()["content"] for c in contents}) == 6
 
 
+def test_the_fingerprint_of_an_object_covers_its_fields_that_are_not_random():
+    def fingerprint(offset):
+        class Noisy(Numbers):
+            def __getitem__(self, index):
+                return {"id": index + offset, "noise": np.random.default_rng().random(2)}
+
+        return data.Loader(Noisy(100), 2).fingerprint()
+
+    assert fingerprint(0) == fingerprint(0) != fingerprint(1)
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [

@@ -80,7 +80,7 @@ def unfilter(images: Sequence[Rows]) -> Array:
     """
     height, width, channels = images[0][0]
     zeros = bytes(1 + width * channels)
-    stored = zlib.compress(zeros + zeros.join([rows for _, rows in images]), level=0)
+    stored = zlib.compress(zeros.join([b"", *[rows for _, rows in images]]), level=0)
     mode = "L" if channels == 1 else "RGB"
     tall = Image.frombytes(mode, (width, len(images) * (height + 1)), stored, "zip", mode)
     return np.array(tall).reshape(len(images), height + 1, width, channels)[:, 1:]

@@ -75,9 +75,16 @@ class ObjectRecords(Records):
         return f"example {index}"
 
     def digest(self) -> int:
-        """Only the examples' layout: their values may be random, or slow to make."""
-        leaves = named_leaves(self.read(0))
-        return checksum(sorted(name for name, _ in leaves))
+        """A few examples, which may be slow to make, leaving out fields that are random."""
+        first, again = (
+            [dict(named_leaves(self.read(index))) for index in spread(len(self), 32)]
+            for _ in range(2)
+        )
+        sums = {
+            name: {checksum(example.get(name) for example in read) for read in (first, again)}
+            for name in sorted(first[0])
+        }
+        return checksum([*sums, *(min(found) for found in sums.values() if len(found) == 1)])
 
 
 class ListRecords(ObjectRecords):
