@@ -6,7 +6,7 @@ from keras import layers as kl
 from benchmarks.training.workloads import WEIGHT_DECAY, Branches, Conv, Dense, Dropout, Norm, Pool
 
 # Measured on a CPU, where convolutions are fastest one step at a time.
-_BEST_SETTINGS = {"mlp-512": 116, "mlp-50": 8}
+_BEST_SETTINGS = {"mlp-512": 116, "mlp-50": 29}
 
 
 def apply(layers, x):

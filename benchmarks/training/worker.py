@@ -70,9 +70,8 @@ class Worker:
     def __init__(self, peer, python, name, folder, cache, dtype="float32", first_step_only=False):
         self.peer = peer
         library, _, setting = peer.partition(":")
-        cache_variable = "TREADLE_CACHE" if library == "treadle" else "JAX_COMPILATION_CACHE_DIR"
         environment = {
-            cache_variable: str(cache),
+            "JAX_COMPILATION_CACHE_DIR": str(cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "TORCHINDUCTOR_CACHE_DIR": str(cache),
             "PYTHONDONTWRITEBYTECODE": "",
