@@ -6,6 +6,7 @@ python -m benchmarks.input.run DATA tfdata=PYTHON dali=PYTHON pytorch=PYTHON gra
 import argparse
 import contextlib
 import json
+import operator
 import statistics
 import subprocess
 import sys
@@ -42,12 +43,13 @@ def compare(workers: dict[str, Worker], name: str, rounds: int) -> None:
     for title, part in parts.items():
         images = batch_size * sum(stretches[part])
         rates = {lib: [images / sum(run[part]) for run in times] for lib, times in runs.items()}
-        medians = {library: statistics.median(rate) for library, rate in rates.items()}
         print(f"\n{title}: images/s, median (least to most)")
         for library, rate in rates.items():
+            # Round by round, since a shared machine's speed drifts.
+            ratio = statistics.median(map(operator.truediv, rates["treadle"], rate))
             print(
-                f"  {library:18} {medians[library]:11,.0f} ({min(rate):,.0f} to {max(rate):,.0f})"
-                f"  Treadle is {medians['treadle'] / medians[library]:.2f}x  {best[library]}"
+                f"  {library:18} {statistics.median(rate):11,.0f} ({min(rate):,.0f} to "
+                f"{max(rate):,.0f})  Treadle is {ratio:.2f}x  {best[library]}"
             )
 
 

@@ -298,3 +298,8 @@ def test_the_fingerprint_of_an_object_covers_its_fields_that_are_not_random():
 def test_bad_input_gets_its_cause_and_fix(source, options, message):
     with pytest.raises(TreadleError, match=message):
         list(data.Loader(source, **{"batch_size": 2, **options}))
+
+
+def test_a_subclass_that_training_would_bypass_is_refused():
+    with pytest.raises(TreadleError, match=r"Doubled overrides Loader\.batches"):
+        type("Doubled", (data.Loader,), {"batches": lambda self: ()})

@@ -75,3 +75,16 @@ def test_random_crops_keep_to_their_area_and_ratio_and_reach_every_edge():
 def test_bad_input(call, message):
     with pytest.raises(TreadleError, match=message):
         call()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("width", range(1, 12))
+def test_a_batch_holds_each_crop_or_its_mirror_image(width, channels):
+    images = np.random.default_rng(0).integers(0, 256, (16, 5, width + 2, channels), np.uint8)
+    transforms = [data.CenterCrop((3, width)), data.RandomFlip()]
+    (batch,) = data.Loader(data.load({"image": images}), 16, transforms=transforms)
+    crops = images[:, 1:-1, 1:-1]
+    same, mirrored = ((batch["image"] == x).all((1, 2, 3)) for x in (crops, crops[:, :, ::-1]))
+    assert (same | mirrored).all()
+    assert same.any()
+    assert mirrored.any()

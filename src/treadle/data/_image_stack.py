@@ -1,6 +1,7 @@
 """A batch's images, written into place as each is ready."""
 
 import collections
+import functools
 import math
 import weakref
 from typing import Any
@@ -59,9 +60,27 @@ class ImageStack:
 
 
 def _copy(image: Array, out: Array) -> None:
-    if image.strides[1] < 0:
-        # NumPy would copy a mirrored image a pixel per call. A channel at a time is a row per call.
-        for channel in range(image.shape[2]):
-            out[..., channel] = image[..., channel]
+    if image.strides[1:] == (-3, 1) and image.shape[2] == 3:
+        _mirror_rgb(image[:, ::-1].reshape(len(image), -1), out.reshape(len(out), -1))
     else:
         out[...] = image
+
+
+def _mirror_rgb(rows: Array, out: Array) -> None:
+    """NumPy would move a pixel per call. This reverses bytes by the word, then swaps R and B."""
+    width = rows.shape[1]
+    odd = width % 8
+    out[:, : width - odd].view("<u8")[...] = rows[:, odd:].view(">u8")[:, ::-1]
+    out[:, width - odd :] = rows[:, :odd][:, ::-1]
+    flat = out.reshape(-1)
+    difference = flat[:-2] ^ flat[2:]
+    difference &= _first_of_three(len(difference))
+    flat[:-2] ^= difference
+    flat[2:] ^= difference
+
+
+@functools.lru_cache(4)
+def _first_of_three(size: int) -> Array:
+    mask = np.zeros(size, np.uint8)
+    mask[::3] = 0xFF
+    return mask

@@ -78,6 +78,13 @@ class Loader:
         self._orders: dict[int, Array] = {}
         self._passes = 0
 
+    def __init_subclass__(cls) -> None:
+        if changed := sorted({"__iter__", "batches"} & vars(cls).keys()):
+            raise TreadleError(
+                f"{cls.__name__} overrides Loader.{changed[0]}, which training would bypass. "
+                "Use transforms= or collate=, or wrap the loader in an iterable of your own."
+            )
+
     def __len__(self) -> int:
         """Steps per epoch."""
         whole, left = divmod(self._size, self.batch_size)

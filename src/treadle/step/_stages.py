@@ -147,7 +147,8 @@ class Stages:
         grads, done = jax.grad(objective, has_aux=True)(self._trained(work.params))
         if scale is not None:
             grads = jax.tree.map(lambda grad: (grad / scale).astype(grad.dtype), grads)
-        return Work.replace(done, params=work.params, grads=grads)
+        differentiated: Work = done.replace(params=work.params, grads=grads)
+        return differentiated
 
     def _update(self, work: Work) -> Work:
         trained = self._trained(work.params)

@@ -1,23 +1,29 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.step.rewrites.compare import assert_same, integers, operations
-from treadle.step._rewrites import loop_safe
+from treadle.step._rewrites import _arithmetic, loop_safe
 
 
 @settings(max_examples=8)
 @given(st.integers(510, 530), st.integers(510, 530), st.integers(15, 70))
 def test_narrow_matmuls_are_exact(rows, depth, width):
-    assert_same(jnp.matmul, integers((rows, depth)), integers((depth, width), 1))
+    with mock.patch.object(_arithmetic, "has_wide_vectors", return_value=True):
+        assert_same(jnp.matmul, integers((rows, depth)), integers((depth, width), 1))
 
 
-def test_a_narrow_matmul_is_widened():
+@pytest.mark.parametrize(("wide", "width"), [(True, 64), (False, 50)])
+def test_a_narrow_matmul_is_widened_for_wide_vectors(monkeypatch, wide, width):
+    monkeypatch.setattr(_arithmetic, "has_wide_vectors", lambda: wide)
     found = operations(loop_safe(jnp.matmul, "cpu"), integers((512, 512)), integers((512, 50)))
-    assert [e.outvars[0].aval.shape for e in found if "precision" in e.params] == [(512, 64)]
+    assert [e.outvars[0].aval.shape for e in found if "precision" in e.params] == [(512, width)]
 
 
 def test_adam_is_matched_and_equal_to_rounding():

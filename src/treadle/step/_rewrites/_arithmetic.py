@@ -1,9 +1,11 @@
 """Narrow matmuls and Adam's divisions, which are most of the time of a small dense model."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
@@ -21,7 +23,8 @@ def narrow_matmul(eqn: Any, x: jax.Array, y: jax.Array) -> jax.Array | None:
     contracted, (batched, _) = eqn.params["dimension_numbers"]
     if batched:
         return None
-    if contracted == ((1,), (0,)) and _is_awkward(y.shape[1]) and min(x.shape) >= _MIN_LONG:
+    is_narrow = contracted == ((1,), (0,)) and _is_awkward(y.shape[1])
+    if is_narrow and min(x.shape) >= _MIN_LONG and has_wide_vectors():
         widened = jnp.pad(y, [(0, 0), (0, -y.shape[1] % _VECTOR_WIDTH)])
         return _held(bind(eqn, x, _held(widened)))[:, : y.shape[1]]
     if contracted == ((0,), (0,)) and _is_awkward(x.shape[1]) and min(y.shape) >= _MIN_LONG:
@@ -38,6 +41,13 @@ def bias_correction(eqn: Any, *inputs: Any) -> list[Any] | None:
     if eqn.params["name"] != "tree_bias_correction":
         return None
     return evaluate(eqn.params["jaxpr"], {(primitives.div_p,): _times_reciprocal}, *inputs)
+
+
+@functools.cache
+def has_wide_vectors() -> bool:
+    """Whether the CPU has AVX-512. Without it, the added columns cost more than they save."""
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    return not {"AVX512F", "X86_V4"}.isdisjoint(extensions.get("found", ()))
 
 
 def _times_reciprocal(eqn: Any, x: jax.Array, divisor: Any) -> jax.Array | None:
