@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import optax
 import pytest
 from safetensors.numpy import load_file
 
-from tests.cli.commands import COLOURS, refusal, treadle, write_photos
+from tests.cli.commands import COLOURS, refusal, treadle, write_arrays, write_photos
 from treadle import Trainer, data, load
 
 # Each means something to a spreadsheet, a browser or a terminal.
@@ -141,3 +142,36 @@ def test_a_scripts_run_exports_its_weights_and_cannot_be_evaluated(tmp_path):
 @pytest.mark.parametrize("command", ["evaluate", "report", "export"])
 def test_a_folder_without_a_run_is_refused(command, tmp_path):
     assert "holds no run" in refusal(command, tmp_path)
+
+
+OWN_MODELS = """
+import equinox as eqx, flax.linen as nn, jax, numpy as np, treadle
+
+class Equinox(eqx.Module):
+    layer: eqx.nn.Linear
+
+    def __init__(self, classes, rngs):
+        self.layer = eqx.nn.Linear(24, classes, key=rngs())
+
+    def __call__(self, images):
+        return jax.vmap(self.layer)(images.reshape(len(images), -1))
+
+def linen(image_shape, classes):
+    module = nn.Sequential([lambda images: images.reshape(len(images), -1), nn.Dense(classes)])
+    return treadle.linen(module, module.init(jax.random.key(0), np.zeros((1, *image_shape))))
+"""
+
+
+@pytest.mark.parametrize("factory", ["Equinox", "linen"])
+def test_a_users_model_exports_even_if_it_asks_for_its_batch_size(factory, tmp_path):
+    (tmp_path / f"own_{factory}.py").write_text(OWN_MODELS)
+    images, run_dir = write_arrays(tmp_path / "images.npz"), tmp_path / "run"
+    flags = ["--model", f"{tmp_path}/own_{factory}.py:{factory}", "--steps", 9, "--json"]
+    printed = treadle("train", images, "--valid", images, "--run-dir", run_dir, *flags).json
+    assert treadle("export", run_dir).status == 0
+
+    model = jax.export.deserialize(bytearray((run_dir / "export/model.jaxexport").read_bytes()))
+    arrays = np.load(images)
+    logits = model.call(arrays["image"][..., None])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, arrays["label"])
+    assert losses.mean() == pytest.approx(printed["valid"]["loss"], rel=1e-4)

@@ -71,6 +71,7 @@ def _serialised_function(trained: Trained) -> bytes:
     from jax import export
 
     shape = (*export.symbolic_shape("batch"), *trained.task.image_shape)
-    function = jax.jit(lambda images: trained.task.apply(trained.model, images))
+    # The model sees a batch of one, since code such as `len(images)` fails on a symbolic size.
+    function = jax.jit(jax.vmap(lambda image: trained.task.apply(trained.model, image[None])[0]))
     lower = export.export(function, platforms=("cpu", "cuda", "rocm", "tpu"))
     return bytes(lower(jax.ShapeDtypeStruct(shape, "uint8")).serialize())
