@@ -99,6 +99,7 @@ def test_confusion_agrees_with_scikit_learn(count, size):
         true, guess, average="macro", zero_division=0
     )
     assert [results[f"c/{n}"] for n in ("precision", "recall", "f1")] == pytest.approx(expected[:3])
+    assert str(results["c"]) == f"f1 {expected[2]:.4g}"
     matrix = sklearn.confusion_matrix(true, guess, labels=range(6))
     np.testing.assert_array_equal(results["c"].matrix, matrix)
 

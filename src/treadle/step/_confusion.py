@@ -34,6 +34,10 @@ class ConfusionMatrix(Metric):
             for name, n in divisors.items()
         }
 
+    def __str__(self) -> str:
+        """F1 alone, so that a log line fits a terminal."""
+        return f"f1 {self.describe()['f1']:.4g}"
+
 
 class Confusion(Metric):
     """A metric for the loss to return. Results hold its `.matrix`, F1, precision and recall.
