@@ -41,7 +41,10 @@ def start_writing(draft: Path, tree: PyTree) -> Callable[[], object]:
     # Orbax refuses empty arrays, and the manifest says all there is to know of them.
     arrays = {name: array for name, array in arrays.items() if array.size}
     arrays = {n: x.copy() if isinstance(x, np.ndarray) else x for n, x in arrays.items()}
-    with jax.set_mesh(None):
+    # Compressing floats saves under a tenth of the space, and doubles the work of a large save.
+    context = orbax.Context()
+    context.array.saving.use_compression = False
+    with context, jax.set_mesh(None):
         wait: Callable[[], object] = orbax.save_async(draft / _ARRAYS, arrays).result
     return wait
 
