@@ -13,7 +13,8 @@ from treadle.step._rewrites import compiler_options, faster, fusable, loop_safe
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's programs")
 FUSES_CONVOLUTIONS = jax.__version_info__ >= (0, 12)
-IMAGES = integers((8, 8, 8, 4)) / np.float32(3)
+# No pooling window has a tie, which rounding could break either way.
+IMAGES = np.random.default_rng(0).normal(size=(8, 8, 8, 4)).astype(np.float32)
 
 
 @functools.cache
