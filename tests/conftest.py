@@ -28,3 +28,13 @@ def test_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("TREADLE_TEST_DATA does not name a folder of test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """Compiles with little optimisation, for modules that test logic and not machine code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+        yield
+    jax.config.update("jax_disable_most_optimizations", False)

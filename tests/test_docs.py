@@ -6,6 +6,8 @@ import pytest
 
 from tests import toys
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PAGES = [toys.ROOT / "README.md", *sorted((toys.ROOT / "docs").glob("*.md"))]
 
 

@@ -13,6 +13,8 @@ from tests import toys
 from tests.toys import assert_close, devices, make_step, run_steps
 from treadle import Layout, TreadleError, data, plugins
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RULES = {"hidden/kernel": P(None, "tensor"), "out/kernel": P("tensor", None)}
 LAYOUTS = {
     "one": devices,

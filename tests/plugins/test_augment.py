@@ -9,6 +9,8 @@ import treadle
 from tests import toys
 from treadle import TreadleError, plugins
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 IMAGES = np.random.default_rng(0).integers(1, 256, (12, 6, 6, 3), np.uint8)
 BATCH = {"image": IMAGES, "label": np.arange(12) % 4}
 

@@ -12,6 +12,8 @@ from tests import toys
 from tests.toys import assert_same_bits, make_step, run_steps, values
 from treadle import TreadleError, plugins
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def test_accumulation_weighs_tokens():
     def loss(model, batch):

@@ -14,6 +14,8 @@ from tests import toys
 from tests.toys import assert_close, assert_same_bits, make_step, run_steps
 from treadle import TreadleError, plugins
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture(scope="module", params=toys.KINDS)
 def kind(request):
