@@ -8,8 +8,6 @@ import pytest
 
 from tests import toys
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def example(name, *args, devices=1):
     env = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
