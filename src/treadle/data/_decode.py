@@ -2,7 +2,6 @@
 
 import io
 import re
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +9,10 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from treadle.data import _png
+from treadle.data import _jpeg, _png
 from treadle.data._records import MAX_PIXELS, Damaged, require_pixel_count
 from treadle.data._tree import Array
 
-_JPEG = b"\xff\xd8\xff"
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
     rb"|....ftypavi[fs]|P[1-6]\s+(#|\d+\s+\d)",
@@ -79,7 +77,8 @@ def _start(image: bytes | Array, channels: int, exif: bool) -> Array | _png.Rows
     try:
         if image.startswith(_png.SIGNATURE) and (rows := _png.check(image)):
             return rows
-        pixels, orientation = (_jpeg if image.startswith(_JPEG) else _pillow)(image, channels)
+        read = _simplejpeg if image.startswith(_jpeg.SIGNATURE) else _pillow
+        pixels, orientation = read(image, channels)
     except Damaged as error:
         return error
     except MemoryError:
@@ -110,7 +109,7 @@ def with_channels(pixels: Array, channels: int) -> Array:
     return np.array(luma).reshape(*pixels.shape[:-1], 1)
 
 
-def _jpeg(data: bytes, channels: int) -> tuple[Array, object]:
+def _simplejpeg(data: bytes, channels: int) -> tuple[Array, object]:
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         require_pixel_count(height, width)
@@ -124,25 +123,7 @@ def _jpeg(data: bytes, channels: int) -> tuple[Array, object]:
         if isinstance(error, KeyError) or _HARMLESS.search(str(error)):
             return _pillow(data, channels)
         raise
-    return pixels, _jpeg_orientation(data)
-
-
-def _jpeg_orientation(data: bytes) -> object:
-    at = 2
-    while data[at] == 0xFF and data[at + 1] != 0xDA:
-        if data[at + 1] == 0xFF:
-            at += 1
-            continue
-        end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if data[at + 1] == 0xE1 and data.startswith(b"Exif\0\0", at + 4):
-            tags = Image.Exif()
-            try:
-                tags.load(data[at + 4 : end])
-                return tags.get(ExifTags.Base.Orientation)
-            except (SyntaxError, ValueError, struct.error):
-                return None
-        at = end
-    return None
+    return pixels, _jpeg.read_header(data).orientation
 
 
 def _open(data: bytes) -> Image.Image:

@@ -41,6 +41,13 @@ class ImageStack:
         self._size = self._missing = len(wanted)
         self._images: Array | None = None
 
+    def room(self, index: int, shape: tuple[int, ...]) -> Array | None:
+        """Where `place` will put an image of this shape. One written there is not copied again."""
+        if self._images is None or self._images.shape[1:] != shape:
+            return None
+        out: Array = self._images[self._rows[index][0]]
+        return out
+
     def place(self, index: int, example: Any) -> Any:
         """Returns the example with its image in the stack, or as it was if that does not fit."""
         image = example.get("image") if type(example) is dict else None
@@ -60,19 +67,26 @@ class ImageStack:
 
 
 def _copy(image: Array, out: Array) -> None:
-    if image.strides[1:] == (-3, 1) and image.shape[2] == 3:
-        _mirror_rgb(image[:, ::-1].reshape(len(image), -1), out.reshape(len(out), -1))
+    """NumPy would move a mirrored image a pixel per call, so its bytes are reversed by the word."""
+    channels, (_, across, along) = image.shape[2], image.strides
+    if across == -channels and (along == -1 or channels == 1):
+        _reverse_rows(image[:, ::-1, ::-1], out)
+    elif (channels, across, along) == (3, -3, 1):
+        _reverse_rows(image[:, ::-1], out)
+        _swap_red_and_blue(out.reshape(-1))
     else:
         out[...] = image
 
 
-def _mirror_rgb(rows: Array, out: Array) -> None:
-    """NumPy would move a pixel per call. This reverses bytes by the word, then swaps R and B."""
+def _reverse_rows(image: Array, out: Array) -> None:
+    rows, out = image.reshape(len(image), -1), out.reshape(len(out), -1)
     width = rows.shape[1]
     odd = width % 8
     out[:, : width - odd].view("<u8")[...] = rows[:, odd:].view(">u8")[:, ::-1]
     out[:, width - odd :] = rows[:, :odd][:, ::-1]
-    flat = out.reshape(-1)
+
+
+def _swap_red_and_blue(flat: Array) -> None:
     difference = flat[:-2] ^ flat[2:]
     difference &= _first_of_three(len(difference))
     flat[:-2] ^= difference

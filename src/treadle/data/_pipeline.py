@@ -1,6 +1,5 @@
 """From example ids to one batch: read, decode, cache, transform, collate."""
 
-import hashlib
 import itertools
 import logging
 import operator
@@ -13,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle._errors import TreadleError
+from treadle.data._draws import Draws
 from treadle.data._image_cache import ImageCache
 from treadle.data._image_stack import ImageStack, Recycler
+from treadle.data._jpeg_crops import JpegCrops
 from treadle.data._records import Damaged
 from treadle.data._source import REMEDY, Source
 from treadle.data._transforms import CenterCrop, RandomResizedCrop, Resize, Transform
@@ -82,6 +83,7 @@ class Pipeline:
         self._cache = (
             ImageCache(len(source), cache_bytes) if cache_bytes and source.channels else None
         )
+        self._jpeg_crops = JpegCrops.serving(source, transforms) if self._cache is None else None
         self._is_plain = source._records.only_images and not self._varying and collate is None
         (first,) = source._examples([0]) if source.channels else (None,)
         is_small = isinstance(first, dict) and first["image"].nbytes <= _SMALL_IMAGE_BYTES
@@ -103,18 +105,13 @@ class Pipeline:
         if self._is_plain and (images := self._images_at_once(ids)) is not None:
             return self.source._with_labels(ids, images), valid
         wanted: list[int] = ids.tolist()
-        rng = np.random.Generator(np.random.PCG64(0))
-        ready, stacked = {}, ImageStack(wanted, self._recycler)
-        for index, example in self._decoded(list(dict.fromkeys(wanted))):
-            if type(example) is Damaged:
-                example = self._stand_in(index, example)
-                valid[ids == index] = False
-            if self._varying:
-                _reseed(rng, self._seed, epoch, index)
-                example = self._apply(self._varying, example, rng, index)
+        ready, stacked, skipped = {}, ImageStack(wanted, self._recycler), list[int]()
+        for index, example in self._transformed(epoch, [*dict.fromkeys(wanted)], stacked, skipped):
             if closed.is_set():
                 raise CancelledError
             ready[index] = example if self._collate else stacked.place(index, example)
+        for index in skipped:
+            valid[ids == index] = False
         examples = [ready[index] for index in wanted]
         if self._collate is not None:
             return self._collate([copy_arrays(example) for example in examples]), valid
@@ -134,6 +131,21 @@ class Pipeline:
         if images is not None and self._cache is not None:
             self._cache.offer(distinct, images)
         return None if images is None else images[rows]
+
+    def _transformed(
+        self, epoch: int, indices: list[int], stacked: ImageStack, skipped: list[int]
+    ) -> Iterator[tuple[int, Any]]:
+        """Each finished example, in any order. Adds to `skipped` those that got a stand-in."""
+        draws = Draws(self._seed, epoch)
+        if self._jpeg_crops is not None:
+            indices = yield from self._jpeg_crops.examples(indices, draws, stacked.room)
+        for index, example in self._decoded(indices):
+            if type(example) is Damaged:
+                example = self._stand_in(index, example)
+                skipped.append(index)
+            if self._varying:
+                example = self._apply(self._varying, example, draws.of(index), index)
+            yield index, example
 
     def _decoded(self, indices: list[int]) -> Iterator[tuple[int, Any]]:
         """Each example after the fixed transforms, which is how the cache keeps its image."""
@@ -175,17 +187,6 @@ class Pipeline:
             f"{self.skipped[index]} Nor can the examples after it be read. Check the data as a "
             "whole with: treadle inspect"
         )
-
-
-def _reseed(rng: np.random.Generator, seed: int, epoch: int, index: int) -> None:
-    """Gives each example its own stream, several times cheaper than a new generator would."""
-    bits = hashlib.blake2b(b"%d %d %d" % (seed, epoch, index), digest_size=32).digest()
-    rng.bit_generator.state = {
-        "bit_generator": "PCG64",
-        "state": {"state": int.from_bytes(bits[:16]), "inc": int.from_bytes(bits[16:]) | 1},
-        "has_uint32": 0,
-        "uinteger": 0,
-    }
 
 
 def _cores() -> int:

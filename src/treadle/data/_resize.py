@@ -11,6 +11,8 @@ try:
     import cykooz_resizer as simd
 except ImportError:  # It has no wheel for some platforms. Pillow's filter is the same, but slower.
     simd = None
+else:
+    _BILINEAR = simd.ResizeOptions(resize_alg=simd.ResizeAlg.convolution(simd.FilterType.bilinear))
 
 
 def resize(image: Array, height: int, width: int) -> Array:
@@ -32,11 +34,12 @@ def resize(image: Array, height: int, width: int) -> Array:
         pixels = whole.resize((width, height), Image.Resampling.BILINEAR).tobytes()
     else:
         kind = simd.PixelType.U8x3 if is_rgb else simd.PixelType.U8
-        resized = simd.ImageData(width, height, kind)
-        simd.Resizer().resize(
-            simd.ImageData(image.shape[1], image.shape[0], kind, image.tobytes()),
-            resized,
-            simd.ResizeOptions(resize_alg=simd.ResizeAlg.convolution(simd.FilterType.bilinear)),
-        )
-        pixels = resized.get_buffer()
+        resizer = simd.Resizer()
+        current = simd.ImageData(image.shape[1], len(image), kind, image.tobytes())
+        # Resizing across is the slow half, so it is done while there are the fewest rows.
+        for rows in (len(image), height) if len(image) < height else (height,):
+            resized = simd.ImageData(width, rows, kind)
+            resizer.resize(current, resized, _BILINEAR)
+            current = resized
+        pixels = current.get_buffer()
     return np.frombuffer(pixels, np.uint8).reshape(height, width, *image.shape[2:])

@@ -66,11 +66,7 @@ class Source:
 
         `images` are their images, where these have been decoded before.
         """
-        rows = indices if self._rows is None else self._rows[indices].tolist()
-        if images is not None and self._records.only_images:
-            records: list[Any] = [{} for _ in rows]
-        else:
-            records = self._records.read_many(rows)
+        records = self._stored(indices, read=images is None or not self._records.only_images)
         if self.channels is not None:
             stored = [b"" if type(r) is Damaged else r.get("image") for r in records]
             for at, image in enumerate(images or decode(stored, self.channels, self._exif)):
@@ -78,14 +74,23 @@ class Source:
                     records[at] = (
                         image if type(image) is Damaged else {**records[at], "image": image}
                     )
-        for at, row in enumerate(rows):
-            if type(records[at]) is Damaged:
-                records[at] = Damaged(
-                    f"Cannot read {self._records.name(row)}: {records[at]}. {REMEDY}"
-                )
-            elif self._labels is not None:
-                records[at]["label"] = self._labels[row]
-        return records
+        return [
+            Damaged(f"Cannot read {self.name(index)}: {record}. {REMEDY}")
+            if type(record) is Damaged
+            else record
+            for index, record in zip(indices, records, strict=True)
+        ]
+
+    def _stored(self, indices: Sequence[int], *, read: bool = True) -> list[Any]:
+        """Each record with its label's number and its image undecoded, or the `Damaged` error."""
+        rows = indices if self._rows is None else self._rows[indices].tolist()
+        records = self._records.read_many(rows) if read else [{"image": None} for _ in rows]
+        if self._labels is None:
+            return records
+        return [
+            record if type(record) is Damaged else {**record, "label": self._labels[row]}
+            for row, record in zip(rows, records, strict=True)
+        ]
 
     def _images(self, indices: Array) -> Array | None:
         """The images as one array, if all are readable and of one shape."""

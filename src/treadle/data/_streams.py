@@ -1,6 +1,8 @@
 """Reading any range of a file in place, even through gzip or zlib."""
 
 import collections
+import functools
+import os
 import threading
 import zlib
 from collections.abc import Callable
@@ -28,17 +30,25 @@ def is_compressed(head: bytes) -> bool:
 
 def reader(file: str, compressed: bool) -> Read:
     """Returns a thread-safe `Read` that holds no file open."""
+    return _Inflated(file).read if compressed else functools.partial(read_file, file)
 
-    def read(offset: int, size_bytes: int) -> bytes:
+
+def read_file(file: str, offset: int = 0, size_bytes: int | None = None) -> bytes:
+    """Half the system calls of `open`: after each, a thread must wait for the interpreter."""
+    descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size_bytes = os.fstat(descriptor).st_size - offset if size_bytes is None else size_bytes
         require_record_size(size_bytes)
-        with open(file, "rb", buffering=0) as stream:
-            stream.seek(offset)
-            content = stream.read(size_bytes)
-            while len(content) < size_bytes and (more := stream.read(size_bytes - len(content))):
-                content += more
-            return content
-
-    return _Inflated(file).read if compressed else read
+        if offset:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+        content = os.read(descriptor, size_bytes)
+        while len(content) < size_bytes and (
+            more := os.read(descriptor, size_bytes - len(content))
+        ):
+            content += more
+        return content
+    finally:
+        os.close(descriptor)
 
 
 class _Inflated:

@@ -76,7 +76,11 @@ class RandomResizedCrop:
         image = _image(example, self)
         top, left, height, width = self._part(image.shape[0], image.shape[1], rng)
         part = image[top : top + height, left : left + width]
-        return {**example, "image": resize(part, *_height_width(self.size))}
+        return {**example, "image": resize(part, *self._shape)}
+
+    @functools.cached_property
+    def _shape(self) -> tuple[int, int]:
+        return _height_width(self.size)
 
     def _part(self, rows: int, columns: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         (least, most), (narrow, wide) = self.scale, self.ratio
@@ -99,7 +103,10 @@ class RandomFlip:
 
     def __call__(self, example: Any, rng: np.random.Generator) -> Any:
         image = _image(example, self)
-        return {**example, "image": image[:, ::-1] if rng.random() < 0.5 else image}
+        return {**example, "image": image[:, ::-1] if self._flips(rng) else image}
+
+    def _flips(self, rng: np.random.Generator) -> bool:
+        return rng.random() < 0.5
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -10,7 +10,8 @@ import numpy as np
 from treadle.data._decode import looks_like_image
 from treadle.data._fields import Fields
 from treadle.data._files import head, split_named, split_within, stamp
-from treadle.data._records import Damaged, Records, Splits, checksum, require_record_size, spread
+from treadle.data._records import Damaged, Records, Splits, checksum, spread
+from treadle.data._streams import read_file
 from treadle.data._tree import Array
 
 _LOG = logging.getLogger("treadle")
@@ -68,9 +69,7 @@ class ImageFiles(Records):
 
 def read_image_file(file: str) -> bytes:
     try:
-        with open(file, "rb", buffering=0) as stream:
-            require_record_size(os.fstat(stream.fileno()).st_size)
-            return stream.readall()
+        return read_file(file)
     except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
         raise Damaged(str(error.strerror).lower()) from None
 

@@ -144,17 +144,17 @@ def _parse(checked: bytes) -> dict[str, tuple[str, Any]]:
     if _masked(crc32c(content)) != int.from_bytes(checked[-_CRC_BYTES:], "little"):
         raise Damaged("its data fails its CRC")
     return {
-        entry.name.decode(errors="replace"): (field.name, holder.values)
+        entry.name.decode(errors="replace"): (field.name, values)
         for entry in parse(content).features.entries
         for field, holder in entry.feature.ListFields()
-        if holder.values
+        if (values := holder.values)
     }
 
 
 def _raw_pixels(image: bytes, stored: dict[str, tuple[str, Any]]) -> Any:
     """Undecoded pixels, where the record's height and width say that is what the bytes are."""
-    sides = [stored.get(name) or stored.get(f"image/{name}") for name in ("height", "width")]
     if not looks_like_image(image):
+        sides = [stored.get(name) or stored.get(f"image/{name}") for name in ("height", "width")]
         shape = [side[1][0] for side in sides if side and side[0] == "int64" and side[1][0] > 0]
         if len(shape) == 2 and len(image) / (shape[0] * shape[1]) in (1, 3, 4):
             return np.frombuffer(bytearray(image), np.uint8).reshape(*shape, -1)
