@@ -87,6 +87,16 @@ def test_small_pngs_decoded_together_do_not_leak_into_each_other(tmp_path):
     np.testing.assert_array_equal(batch["image"], expected)
 
 
+def test_any_changed_byte_of_a_png_among_others_is_noticed(tmp_path):
+    sound = png(3, 4, bytes(15))
+    changed = [sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :] for at in range(len(sound))]
+    for content in [*changed, png(3, 4, bytes(14)), png(3, 4, bytes(10) + b"\5" + bytes(4))]:
+        for name, one in (("a.png", sound), ("b.png", content), ("c.png", sound)):
+            write(tmp_path / name, one)
+        with pytest.raises(TreadleError, match=r"Cannot read .*b\.png"):
+            list(data.Loader(data.images(tmp_path, channels=1), 3))
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP"])
 def test_a_cut_image_raises_with_its_name(tmp_path, format):
     content = encode(picture(0, 32, 32), format)

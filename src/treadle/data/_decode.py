@@ -57,6 +57,8 @@ def decode(
     images: Sequence[bytes | Array], channels: int, exif: bool
 ) -> list[Array | Damaged] | Array:
     """Height x width x `channels` pixels of each image, or the reason that it has none."""
+    if (checked := _png.check_alike(images)) is not None:
+        return with_channels(_png.unfilter(checked), channels)
     decoded: list[Any] = [_start(image, channels, exif) for image in images]
     alike: dict[tuple[int, int, int], list[int]] = {}
     for position, rows in enumerate(decoded):

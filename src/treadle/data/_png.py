@@ -7,7 +7,7 @@ import functools
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -56,12 +56,37 @@ def check(data: bytes) -> Rows | None:
     return shape and (shape, rows)
 
 
+def check_alike(images: Sequence[Any]) -> list[Rows] | None:
+    """`check` for sound PNGs with one header and one chunk each, with less Python for each."""
+    if set(map(type, images)) != {bytes} or not images[0].startswith(SIGNATURE):
+        return None
+    header, start, end = images[0][: _HEADER.size], _HEADER.size + _CHUNK.size, -4 - len(_END)
+    if not all(data.startswith(header) for data in images):
+        return None
+    streams, seed = [data[start:end] for data in images], zlib.crc32(b"IDAT")
+    try:
+        size_bytes, shape = _read_header(header)
+        expected = [
+            (header, _CHUNK.pack(len(s), b"IDAT"), s, _CRC.pack(zlib.crc32(s, seed)), _END)
+            for s in streams
+        ]
+        if shape is None or [*map(b"".join, expected)] != list(images):
+            return None
+        inflated = [zlib.decompressobj().decompress(stream, size_bytes) for stream in streams]
+    except (Damaged, struct.error, zlib.error):
+        return None
+    rows = b"".join(inflated)
+    if len(rows) < size_bytes * len(images) or rows[:: size_bytes // shape[0]].strip(_FILTERS):
+        return None
+    return [(shape, one) for one in inflated]
+
+
 @functools.lru_cache(256)
 def _read_header(header: bytes) -> tuple[int, Shape | None]:
     """The size of the inflated rows, and the shape if the pixels are plain."""
     width, height, bits, colours, interlaced, crc = _HEADER.unpack(header)
     is_valid = colours in _SAMPLES and 0 < bits <= 16 and width * height > 0
-    if zlib.crc32(header[12:-4]) != crc or not is_valid:
+    if header[8:16] != b"\0\0\0\rIHDR" or zlib.crc32(header[12:-4]) != crc or not is_valid:
         raise Damaged("the PNG's header is damaged")
     require_pixel_count(height, width)
     size_bytes = sum(
