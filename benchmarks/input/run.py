@@ -7,11 +7,14 @@ import argparse
 import contextlib
 import json
 import operator
+import random
 import statistics
 import subprocess
 import sys
 
 from benchmarks.input.workloads import CORES, WORKLOADS
+
+TRIALS = 2
 
 
 class Worker:
@@ -24,17 +27,21 @@ class Worker:
         return json.loads(self.process.stdout.readline())
 
 
+def best_setting(worker: Worker, name: str):
+    settings = worker.settings[name]
+    if len(settings) == 1:
+        return settings[0]
+    trials = [[sum(worker.seconds(name, s)) for s in settings] for _ in range(TRIALS)]
+    totals = [*map(sum, zip(*trials, strict=True))]
+    return settings[totals.index(min(totals))]
+
+
 def compare(workers: dict[str, Worker], name: str, rounds: int) -> None:
-    workers = {library: worker for library, worker in workers.items() if name in worker.settings}
-    best = {}
-    for library, worker in workers.items():
-        settings = worker.settings[name]
-        trials = [sum(worker.seconds(name, s)) for s in settings] if len(settings) > 1 else [0]
-        best[library] = settings[trials.index(min(trials))]
-    runs = {library: [] for library in workers}
+    best = {lib: best_setting(w, name) for lib, w in workers.items() if name in w.settings}
+    runs = {library: [] for library in best}
     for _ in range(rounds):
-        for library, worker in workers.items():
-            runs[library].append(worker.seconds(name, best[library]))
+        for library in random.sample(list(best), len(best)):
+            runs[library].append(workers[library].seconds(name, best[library]))
 
     batch_size, _, _, stretches = WORKLOADS[name]
     parts = {name: slice(None)}
@@ -46,10 +53,12 @@ def compare(workers: dict[str, Worker], name: str, rounds: int) -> None:
         print(f"\n{title}: images/s, median (least to most)")
         for library, rate in rates.items():
             # Round by round, since a shared machine's speed drifts.
-            ratio = statistics.median(map(operator.truediv, rates["treadle"], rate))
+            ratios = [*map(operator.truediv, rates["treadle"], rate)]
             print(
                 f"  {library:18} {statistics.median(rate):11,.0f} ({min(rate):,.0f} to "
-                f"{max(rate):,.0f})  Treadle is {ratio:.2f}x  {best[library]}"
+                f"{max(rate):,.0f})  Treadle is {statistics.median(ratios):.2f}x, ahead in "
+                f"{sum(ratio > 1 for ratio in ratios)} of {rounds}  {best[library]}",
+                flush=True,
             )
 
 
@@ -58,7 +67,7 @@ def main() -> None:
     parser.add_argument("data", help="the folder that prepare.py wrote")
     parser.add_argument("peers", nargs="*", metavar="PEER=PYTHON")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     pythons = {"treadle": sys.executable, **dict(peer.split("=", 1) for peer in args.peers)}
     with contextlib.ExitStack() as stack:

@@ -4,9 +4,11 @@ It writes the digits as PNGs in each format, if OUT does not have them yet. Linu
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import multiprocessing
+import operator
 import re
 import statistics
 import time
@@ -20,7 +22,7 @@ from treadle import data
 
 SIZES = (6_000, 60_000)
 NAMES = ("digits.tfrec", "lmdb", "digits.tar", "digits.parquet")
-BATCH_SIZE, BATCHES = 200, 25
+BATCH_SIZE, WARM_UP_BATCHES, BATCHES, ROUNDS = 200, 5, 15, 41
 
 
 def write(pairs: list[tuple[bytes, int]], out: Path) -> None:
@@ -37,36 +39,51 @@ def write(pairs: list[tuple[bytes, int]], out: Path) -> None:
         data.load(out / name)  # Builds the index, as a first use would.
 
 
-def measure(path: Path) -> tuple[float, int]:
-    """Images a second, and the process's bytes without the mapped files, which it can drop."""
-    batches = data.Loader(data.load(path), BATCH_SIZE, shuffle=True).batches(epochs=None)
-    rates = []
-    for _ in range(3):
-        start = time.perf_counter()
-        for _ in range(BATCHES):
-            next(batches)
-        rates.append(BATCHES * BATCH_SIZE / (time.perf_counter() - start))
+@functools.cache
+def loader(path: Path) -> data.Loader:
+    return data.Loader(data.load(path), BATCH_SIZE, shuffle=True)
+
+
+def rate(path: Path, turn: int) -> float:
+    batches = loader(path).batches(turn * (WARM_UP_BATCHES + BATCHES), epochs=None)
+    for _ in range(WARM_UP_BATCHES):
+        next(batches)
+    start = time.perf_counter()
+    for _ in range(BATCHES):
+        next(batches)
+    return BATCHES * BATCH_SIZE / (time.perf_counter() - start)
+
+
+def memory_bytes() -> int:
+    """Without the mapped files, which the process can drop."""
     gc.collect()
-    kibibytes = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return statistics.median(rates), int(kibibytes) * 1024
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def compare(name: str, out: Path) -> None:
+    """Each size has a process of its own, and they take turns."""
+    spawn, paths = multiprocessing.get_context("spawn"), [out / str(n) / name for n in SIZES]
+    with spawn.Pool(1) as small, spawn.Pool(1) as large:
+        few, many = [], []
+        for turn in range(ROUNDS):
+            few.append(small.apply(rate, [paths[0], turn]))
+            many.append(large.apply(rate, [paths[1], turn]))
+        more_bytes = large.apply(memory_bytes) - small.apply(memory_bytes)
+    ratio = statistics.median(map(operator.truediv, many, few))
+    print(
+        f"{name:15} {statistics.median(few):7,.0f} -> {statistics.median(many):7,.0f} images/s "
+        f"({ratio:.2f}x), {more_bytes / (SIZES[1] - SIZES[0]):.0f} more bytes a record"
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mnist")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--write-only", action="store_true")
     args = parser.parse_args()
     if not args.out.exists():
         pairs = [(writers.encode(e["image"]), int(e["label"])) for e in data.load(args.mnist)]
         for size in SIZES:
             write(pairs[:size], args.out / str(size))
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-        for name in () if args.write_only else NAMES:
-            (few, less), (many, more) = (
-                fresh.apply(measure, [args.out / str(size) / name]) for size in SIZES
-            )
-            print(
-                f"{name:15} {few:7,.0f} -> {many:7,.0f} images/s ({many / few:.2f}x), "
-                f"{(more - less) / (SIZES[1] - SIZES[0]):.0f} more bytes a record"
-            )
+    for name in NAMES:
+        compare(name, args.out)

@@ -19,7 +19,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "jpeg": Workload(32, (224, 224, 3), 6, (56,)),
+    "jpeg": Workload(32, (224, 224, 3), 6, (56, 62)),
     "tfrecord": Workload(32, (331, 331, 3), 6, (56,)),
     "arrays": Workload(512, (28, 28, 1), 117, (1170,)),
     "lmdb": Workload(200, (28, 28, 1), 0, (300, 1200)),
