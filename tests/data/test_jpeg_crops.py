@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import simplejpeg
@@ -129,6 +131,31 @@ def test_damage_below_the_crop_raises_even_if_the_file_was_once_sound(tmp_path, 
     for step in range(5):
         with pytest.raises(TreadleError, match=r"tall\.jpg"):
             next(loader.batches(step, epochs=None))
+
+
+def test_blocks_that_change_places_in_a_file_once_sound_are_noticed(tmp_path):
+    content = encode(picture(0, 400, 200), "JPEG", restart_marker_rows=1)
+    file = write(tmp_path / "tall.jpg", content)
+    loader = data.Loader(data.images(file), 1, transforms=[CROP])
+    next(loader.batches())
+    write(file, content[:4096] + content[8192:12288] + content[4096:8192] + content[12288:])
+    with pytest.raises(TreadleError, match=r"tall\.jpg"):
+        next(loader.batches())
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+def test_large_photos_after_a_small_one_do_not_pile_up(tmp_path, is_noisy):
+    large = encode(picture(0, 1000, 1000) * is_noisy, "JPEG", quality=95)
+    source = data.load(folder(tmp_path, [KINDS["420"](picture(0)), *[large] * 31]))
+    share = 16 * 16 / 1000**2
+    unscaled = data.RandomResizedCrop(16, scale=(share, share), ratio=(1, 1))
+    loader = data.Loader(source, 32, transforms=[unscaled], workers=0)
+    tracemalloc.start()
+    try:
+        next(loader.batches())
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("extra", [b"", b"\xff", b"\xff\xd0", b"\xff\x01"])

@@ -69,9 +69,9 @@ class ImageStack:
 def _copy(image: Array, out: Array) -> None:
     """NumPy would move a mirrored image a pixel per call, so its bytes are reversed by the word."""
     channels, (_, across, along) = image.shape[2], image.strides
-    if across == -channels and (along == -1 or channels == 1):
+    if image.size and across == -channels and (along == -1 or channels == 1):
         _reverse_rows(image[:, ::-1, ::-1], out)
-    elif (channels, across, along) == (3, -3, 1):
+    elif image.size and (channels, across, along) == (3, -3, 1):
         _reverse_rows(image[:, ::-1], out)
         _swap_red_and_blue(out.reshape(-1))
     else:

@@ -57,7 +57,7 @@ def check(data: bytes) -> Rows | None:
 
 
 def check_alike(images: Sequence[Any]) -> list[Rows] | None:
-    """`check` for sound PNGs with one header and one chunk each, with less Python for each."""
+    """`check` with less Python for each, if all are sound, with one header and one IDAT chunk."""
     if set(map(type, images)) != {bytes} or not images[0].startswith(SIGNATURE):
         return None
     header, start, end = images[0][: _HEADER.size], _HEADER.size + _CHUNK.size, -4 - len(_END)
