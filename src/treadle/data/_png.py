@@ -51,7 +51,7 @@ def check(data: bytes) -> Rows | None:
     except struct.error:
         raise Damaged("the PNG is cut short") from None
     rows = zlib.decompressobj().decompress(b"".join(compressed), size_bytes)
-    if len(rows) < size_bytes or (shape and rows[:: size_bytes // shape[0]].strip(_FILTERS)):
+    if len(rows) < size_bytes or (shape and _has_unknown_filter(rows, shape)):
         raise Damaged("the PNG's rows are too few or malformed")
     return shape and (shape, rows)
 
@@ -60,25 +60,28 @@ def check_alike(images: Sequence[Any]) -> list[Rows] | None:
     """`check` with less Python for each, if all are sound, with one header and one IDAT chunk."""
     if set(map(type, images)) != {bytes} or not images[0].startswith(SIGNATURE):
         return None
-    header, start, end = images[0][: _HEADER.size], _HEADER.size + _CHUNK.size, -4 - len(_END)
-    if not all(data.startswith(header) for data in images):
-        return None
-    streams, seed = [data[start:end] for data in images], zlib.crc32(b"IDAT")
+    header = images[0][: _HEADER.size]
+    start, end = _HEADER.size + _CHUNK.size, _CRC.size + len(_END)
     try:
         size_bytes, shape = _read_header(header)
-        expected = [
-            (header, _CHUNK.pack(len(s), b"IDAT"), s, _CRC.pack(zlib.crc32(s, seed)), _END)
-            for s in streams
-        ]
-        if shape is None or [*map(b"".join, expected)] != list(images):
+        starts = (header + _CHUNK.pack(len(data) - start - end, b"IDAT") for data in images)
+        if shape is None or not all(map(bytes.startswith, images, starts)):
+            return None
+        streams, seed = [data[start:-end] for data in images], zlib.crc32(b"IDAT")
+        endings = (_CRC.pack(zlib.crc32(stream, seed)) + _END for stream in streams)
+        if not all(map(bytes.endswith, images, endings)):
             return None
         inflated = [zlib.decompressobj().decompress(stream, size_bytes) for stream in streams]
     except (Damaged, struct.error, zlib.error):
         return None
     rows = b"".join(inflated)
-    if len(rows) < size_bytes * len(images) or rows[:: size_bytes // shape[0]].strip(_FILTERS):
+    if len(rows) < size_bytes * len(images) or _has_unknown_filter(rows, shape):
         return None
     return [(shape, one) for one in inflated]
+
+
+def _has_unknown_filter(rows: bytes, shape: Shape) -> bool:
+    return bool(rows[:: 1 + shape[1] * shape[2]].strip(_FILTERS))
 
 
 @functools.lru_cache(256)

@@ -34,7 +34,7 @@ def reader(file: str, compressed: bool) -> Read:
 
 
 def read_file(file: str, offset: int = 0, size_bytes: int | None = None) -> bytes:
-    """Half the system calls of `open`: after each, a thread must wait for the interpreter."""
+    """Fewer system calls than `open` makes: after each, a thread must wait for the interpreter."""
     descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size_bytes = os.fstat(descriptor).st_size - offset if size_bytes is None else size_bytes
