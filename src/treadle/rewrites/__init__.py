@@ -10,6 +10,7 @@ from treadle.rewrites._backends import (
 )
 from treadle.rewrites._embeddings import lower_embeddings
 from treadle.rewrites._factored import Factored
+from treadle.rewrites._fusion import on_one_cpu
 from treadle.rewrites._interpreter import Traced, equations, opened
 from treadle.rewrites._masking import Unmaskable, without_padding
 from treadle.rewrites._remat import rematerialize
@@ -31,6 +32,7 @@ __all__ = [
     "fusable",
     "keeping_rows_split",
     "lower_embeddings",
+    "on_one_cpu",
     "opened",
     "rematerialize",
     "rewrite_after_grad",

@@ -13,15 +13,10 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
 
-from treadle.rewrites._interpreter import Rules, Traced, bind, equations, evaluate
+from treadle.rewrites._interpreter import ELEMENTWISE, Rules, Traced, bind, equations, evaluate
 
 _Item = TypeVar("_Item")
 
-_ELEMENTWISE = (
-    *("abs", "add", "div", "erf", "exp", "integer_pow", "log", "logistic", "max", "min", "mul"),
-    *("neg", "rsqrt", "sqrt", "square", "sub", "tanh", "eq", "ge", "gt", "le", "lt", "ne"),
-    *("convert_element_type", "copy", "select_n"),
-)
 # The parameters that have an entry for each axis.
 _BY_AXIS = {
     "pad": ("padding_config",),
@@ -50,7 +45,7 @@ class _Images:
         # By the id of an array: the array, which keeps the id its own, and its other form.
         self._known: dict[int, tuple[jax.Array, jax.Array]] = {}
         by_name: dict[str, Callable[..., Any]] = {
-            **dict.fromkeys((*_ELEMENTWISE, *_BY_AXIS, "concatenate"), self._follow),
+            **dict.fromkeys((*ELEMENTWISE, *_BY_AXIS, "concatenate"), self._follow),
             "reduce_sum": self._sum,
             "jit": self._inline,
         }

@@ -17,9 +17,12 @@ from treadle.rewrites._geometry import Axis, axes_of, channels_last
 from treadle.rewrites._grouped import depthwise, depthwise_kernel_gradient
 from treadle.rewrites._interpreter import bind, maker_of
 from treadle.rewrites._phases import by_phase
+from treadle.rewrites._transposes import transposed
 
 # A depthwise convolution becomes one slice per tap, so the program grows with the kernel.
 _MAX_DEPTHWISE_TAPS = 49
+# An array with more places than this is taken to be images, and no kernel.
+_MAX_TAPS = 25
 
 
 def convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
@@ -36,7 +39,8 @@ def convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
     is_dense = eqn.params["feature_group_count"] == eqn.params["batch_group_count"] == 1
     form = _dense if is_dense else _grouped
     y = form(eqn, x, kernel, axes_of(eqn), [result.shape[axis] for axis in out[2:]])
-    return lax.transpose(y.astype(result.dtype), np.argsort((out[0], *out[2:], out[1])).tolist())
+    transpose = transposed if _has_taps_innermost(result.shape, out) else lax.transpose
+    return transpose(y.astype(result.dtype), np.argsort((out[0], *out[2:], out[1])).tolist())
 
 
 def transposed_convolution(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array | None:
@@ -122,7 +126,14 @@ def _without_idle_taps(
 
 def _move_channels_last(eqn: Any, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     lhs, rhs, _ = eqn.params["dimension_numbers"]
-    return x.transpose(lhs[0], *lhs[2:], lhs[1]), kernel.transpose(*rhs[2:], rhs[1], rhs[0])
+    # XLA avoids the other transposes by choosing its operands' layouts.
+    is_stored = rhs[0] == 0 and _has_taps_innermost(kernel.shape, rhs)
+    transpose = transposed if is_stored else lax.transpose
+    return x.transpose(lhs[0], *lhs[2:], lhs[1]), transpose(kernel, (*rhs[2:], rhs[1], rhs[0]))
+
+
+def _has_taps_innermost(shape: Sequence[int], spec: Sequence[int]) -> bool:
+    return max(spec[:2]) == 1 and 1 < math.prod(shape[2:]) <= _MAX_TAPS
 
 
 def _matmul(eqn: Any, x: jax.Array, kernel: jax.Array, *, is_pointwise: bool) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from treadle.rewrites._interpreter import T, equations
+from treadle.rewrites._interpreter import T, bind, equations
 
 # Smaller arrays stay in the cache, where it matters little how they are read.
 MIN_SIZE = 2**15
@@ -35,6 +35,12 @@ def on_one_device() -> bool:
     return bool(jax.sharding.get_abstract_mesh().size <= 1)
 
 
+def on_one_cpu() -> bool:
+    """Whether what is being traced is for a mesh of one CPU device, as a step's may be."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return on_one_device() and device is not None and device.device_kind == "cpu"
+
+
 def finished(grads: T) -> T:
     """`grads`, with the whole backward pass over before any weight changes.
 
@@ -43,6 +49,12 @@ def finished(grads: T) -> T:
     """
     is_large = any(grad.size >= MIN_SIZE for grad in jax.tree.leaves(grads))
     return laid_out(grads) if is_large and on_one_device() else grads
+
+
+def computed_once(eqn: core.JaxprEqn, x: jax.Array) -> jax.Array:
+    """XLA takes a sine to be cheap, and would compute rotary tables again for every head."""
+    result: jax.Array = held(bind(eqn, x))
+    return result
 
 
 def shared_arrays(jaxpr: core.Jaxpr) -> dict[Any, Callable[[Any], Any]]:

@@ -23,6 +23,12 @@ Rules: TypeAlias = Mapping[tuple[core.Primitive, ...], Rule]
 # Given a jaxpr, says what to do to the values of some of its variables before anything reads them.
 Edits: TypeAlias = Callable[[core.Jaxpr], Mapping[Any, Callable[[Any], Any]]]
 
+ELEMENTWISE = (
+    *("abs", "add", "div", "erf", "exp", "integer_pow", "log", "logistic", "max", "min", "mul"),
+    *("neg", "rsqrt", "sqrt", "square", "sub", "tanh", "eq", "ge", "gt", "le", "lt", "ne"),
+    *("and", "not", "or", "convert_element_type", "copy", "select_n"),
+)
+
 # The operations that are entered, and the parameters that hold their bodies.
 _BODIES: Mapping[core.Primitive, tuple[str, ...]] = {
     primitives.jit_p: ("jaxpr",),
@@ -45,6 +51,8 @@ class Maker(NamedTuple):
 
 # Finds the operation that made a variable of the jaxpr that is being run.
 _find_maker = contextvars.ContextVar[Callable[[Any], Maker | None]]("find_maker")
+# The bodies that have been rewritten, by their ids and those of the rules. None keeps no record.
+_rewritten = contextvars.ContextVar[dict[Any, Traced] | None]("rewritten", default=None)
 
 
 def rewrite(
@@ -52,17 +60,25 @@ def rewrite(
     rules: Rules,
     edits: Edits | None = None,
     prepare: Callable[[Traced], Traced] = lambda traced: traced,
+    *,
+    reuses_bodies: bool = False,
 ) -> Callable[P, T]:
     """`fn` with `rules` applied. Rules keep shapes and dtypes, and create no array constants.
 
     `prepare` may first replace the traced function, which takes no arguments, with an equal one.
+    With `reuses_bodies`, a body that many layers call is rewritten once, and so differentiated and
+    lowered once. The rules must then neither ask for the scope nor keep anything.
     """
 
     @functools.wraps(fn)
     def rewritten(*args: P.args, **kwargs: P.kwargs) -> T:
         # Closing over the arguments keeps Python values, such as a training flag, concrete.
         traced, shapes = jax.make_jaxpr(lambda: fn(*args, **kwargs), return_shape=True)()
-        outputs = evaluate(prepare(traced), rules, edits=edits)
+        traced, token = prepare(traced), _rewritten.set({} if reuses_bodies else None)
+        try:
+            outputs = evaluate(traced, rules, edits=edits)
+        finally:
+            _rewritten.reset(token)
         result: T = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         return result
 
@@ -162,6 +178,15 @@ def _chain_inputs(
 def _enter(body: Traced, rules: Rules, edits: Edits | None) -> Traced:
     if isinstance(body, tuple):
         return tuple(_enter(branch, rules, edits) for branch in body)
+    if (known := _rewritten.get()) is None:
+        return _rewrite_body(body, rules, edits)
+    if (key := (id(body), id(rules), edits)) not in known:
+        # Holding the first two keeps their ids their own.
+        known[key] = body, rules, _rewrite_body(body, rules, edits)
+    return known[key][-1]
+
+
+def _rewrite_body(body: Traced, rules: Rules, edits: Edits | None) -> Traced:
     present = {eqn.primitive for eqn in equations(body)}
     if not any(map(present.issuperset, rules)):
         return body

@@ -26,8 +26,10 @@ def product(eqn: Any, x: jax.Array, y: jax.Array) -> jax.Array | None:
         return None
     (a, a_axis), (b, b_axis) = map(_matrices, (x, y), batch, summed)
     stacked = tuple(range(a.ndim - 2))
-    # Only a single matrix can be multiplied by its columns as it lies.
-    swaps = False
+    # Only a single matrix can be multiplied by its columns as it lies, and best the narrower one.
+    swaps = not stacked and a_axis == b_axis == 0 and 2 * b.shape[1] <= min(a.shape)
+    if swaps:
+        a, b = b, a
     if stacked and a_axis == a.ndim - 2:
         swaps = b_axis != a_axis or b.size < a.size
         if swaps:
