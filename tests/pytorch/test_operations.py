@@ -179,6 +179,7 @@ CASES = {
             *each("sum mean prod amax amin var std max min argmax norm", x),
             *each("sum mean prod cumsum cumprod logsumexp softmax log_softmax", x, -2),
             x.sum((0, 2), keepdim=True),
+            x.diff(2, 1, prepend=x * 2),
             x.var(1, correction=0, keepdim=True),
             (x > 1).any(1),
             (x > -1).all(),

@@ -9,7 +9,7 @@ import pytest
 import treadle
 from tests import toys
 from treadle import Layout, TreadleError, plugins
-from treadle.pytorch._operations.products import attention
+from treadle.pytorch._operations.attention import attention
 from treadle.step._costs import collectives
 from treadle.step._estimate import compile_quietly, device_bytes
 

@@ -18,6 +18,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from treadle._core.errors import TreadleError
+from treadle.pytorch._attention import simplify_attention
+from treadle.pytorch._decompose import decompose
 from treadle.pytorch._free_sizes import FreeSizes
 from treadle.pytorch._graph import Graph, Node, Value, describe, fits_int32
 from treadle.pytorch._operations import TABLE, TensorType, find
@@ -176,12 +178,13 @@ def capture(module: torch.nn.Module, call: Call, names: Mapping[str, str]) -> Ca
                 _Flat(module, call, notes), inputs, dynamic_shapes=sizes.dynamic, strict=False
             )
             _inline_regions(exported.graph_module)
-            program = exported.run_decompositions(dict(_decompositions(frozenset(TABLE))))
+            program = decompose(exported)
         except TreadleError:
             raise
         except Exception as error:
             raise TreadleError(_explain(error, module, types)) from error
     sizes.match(program)
+    simplify_attention(program.graph)
     graph = _Translation(program, names, sizes).graph()
     if any(x.dtype == torch.float64 for x in _tensors_in(program)) and not jax.enable_x64.value:
         notes["cautions"].append(
@@ -190,14 +193,6 @@ def capture(module: torch.nn.Module, call: Call, names: Mapping[str, str]) -> Ca
     for caution in dict.fromkeys(notes["cautions"]):
         warnings.warn(caution, stacklevel=5)
     return Captured(graph, notes["returned"])
-
-
-@functools.lru_cache(maxsize=1)
-def _decompositions(kept_whole: frozenset[str]) -> Mapping[Any, Any]:
-    table = torch.export.default_decompositions().materialize()
-    return {
-        operation: rule for operation, rule in table.items() if str(operation) not in kept_whole
-    }
 
 
 def _inline_regions(module: torch.fx.GraphModule, marks: Mapping[str, bool] = {}) -> None:

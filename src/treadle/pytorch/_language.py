@@ -144,6 +144,9 @@ class LanguageModel:
         if segments is not None:
             self._require_positions(length)
             positions = _positions_in(segments) if positions is None else positions
+            if "attention_mask" in inspect.signature(self._module.forward).parameters:
+                # Given none, transformers masks by position, and nothing shows that to be causal.
+                kwargs["attention_mask"] = jnp.ones_like(tokens)
         if positions is not None:
             kwargs["position_ids"] = positions
         captured, inputs = self._model.capture_call("", (), kwargs)

@@ -1,6 +1,7 @@
 """PyTorch's operations as JAX functions, a file per family. Importing a file registers it."""
 
 from treadle.pytorch._operations import (  # noqa: F401
+    attention,
     convolution,
     creation,
     elementwise,

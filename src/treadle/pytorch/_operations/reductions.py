@@ -95,6 +95,13 @@ def cumsum(x: Array, dim: int, dtype: Any = None, *, like: TensorType) -> Array:
     return total
 
 
+@register("aten.diff.default")
+def diff(
+    x: Array, n: int = 1, dim: int = -1, prepend: Array | None = None, append: Array | None = None
+) -> Array:
+    return jnp.diff(x, n, dim, prepend, append)
+
+
 @register("aten.cumprod")
 def cumprod(x: Array, dim: int, dtype: Any = None, *, like: TensorType) -> Array:
     if export.is_symbolic_dim(x.shape[dim]):
