@@ -7,7 +7,7 @@ import pytest
 import treadle
 from treadle import data, plugins, text
 from treadle.rewrites import autocast
-from treadle.text import _cross_entropy
+from treadle.text import _counted, _cross_entropy
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -96,8 +96,36 @@ def test_the_gradient_with_a_frozen_head_is_the_plain_one(small_blocks, vocabula
     assert_alike(frozen(blockwise)(model["table"], batch), frozen(plain)(model["table"], batch))
 
 
+@pytest.mark.parametrize("trained", [["table"], ["table", "head", "bias"]])
+def test_one_cpu_computes_the_logits_of_the_tokens_that_count(small_blocks, monkeypatch, trained):
+    monkeypatch.setattr(_counted, "_MIN_TOKENS", 1)
+    model, batch, places = make_model(97), make_batch(97), np.random.default_rng(0).permutation(40)
+    some = {name: model[name] for name in trained}
+    found, expected = (
+        mean(lambda some, batch, loss=loss: loss(model | some, batch, 3.0))
+        for loss in (blockwise, plain)
+    )
+    with jax.set_mesh(treadle.Layout(devices=jax.devices()[:1]).mesh):
+        assert "tensor<10x14xf32>" in found.lower(some, batch).as_text()
+        for count in (1, 10, 11, 20, 21, 25, 26, 30, 31, 40):
+            batch["weights"][:, 1:] = ((places < count) * (1 + places % 3)).reshape(8, 5)
+            assert_alike(found(some, batch), expected(some, batch))
+
+
+def test_a_trained_head_that_is_larger_than_its_logits_keeps_them(small_blocks, monkeypatch):
+    monkeypatch.setattr(_cross_entropy, "_FEW_LOGITS", 1000)
+    given = make_model(width=64), make_batch()
+    assert mean(blockwise).lower(*given).as_text().count("stablehlo.dot_general") == 3
+    assert_alike(mean(blockwise)(*given), mean(plain)(*given))
+
+
+def test_a_token_that_does_not_count_has_the_loss_zero():
+    losses, _ = blockwise(make_model(), make_batch())
+    np.testing.assert_array_equal(losses.values == 0, losses.weights == 0)
+
+
 def test_a_frozen_head_in_bfloat16_keeps_the_gradient_of_confident_tokens(small_blocks):
-    head, batch = make_model(width=64)["head"], make_batch()
+    head, batch = make_model(width=64)["head"], {"tokens": make_batch()["tokens"]}
     head /= np.linalg.norm(head, axis=1, keepdims=True)
     hidden = 12 * head[batch["tokens"][:, 1:]]
 

@@ -13,17 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.tree_util import Partial
+
+from treadle.text._counted import on_counted
 
 _WIDEST_BLOCK, _NARROWEST_BLOCK = 4096, 1024
 # Up to this many logits are cheaper to keep than to compute twice. So are up to eight times as
-# many, if they are no larger than the head.
+# many, if the head is trained and they are no larger than it.
 _FEW_LOGITS = 2**23
 
 #: What a model does to each logit after its head, such as a soft cap.
 Finish: TypeAlias = Callable[[jax.Array], jax.Array]
-# The head as [width, blocks, hidden], and its bias as [width, blocks].
-_Blocks: TypeAlias = tuple[jax.Array, jax.Array | None]
-_Saved: TypeAlias = tuple[jax.Array, _Blocks, jax.Array, jax.Array, jax.Array | None]
+# A pytree that takes the losses' cotangent to those of the hidden states and the layer.
+_PullBack: TypeAlias = Callable[[jax.Array], Any]
+# The head and its bias.
+_Layer: TypeAlias = tuple[jax.Array, jax.Array | None]
 
 
 def from_logits(logits: jax.Array, targets: jax.Array, finish: Finish) -> jax.Array:
@@ -39,12 +43,25 @@ def from_hidden(
     bias: jax.Array | None,
     targets: jax.Array,
     finish: Finish,
+    counted: jax.Array | None = None,
 ) -> jax.Array:
-    """`from_logits(hidden @ head.T + bias, targets)`, without holding all the logits."""
-    vocabulary = len(head)
-    few = min(max(_FEW_LOGITS, head.size), 8 * _FEW_LOGITS)
-    if vocabulary <= _WIDEST_BLOCK or targets.size * vocabulary <= few:
-        return from_logits(_project(hidden, head, bias), targets, finish)
+    """`from_logits(hidden @ head.T + bias, targets)`, without holding all the logits.
+
+    The caller must put zeros in place of the losses of the tokens that are not `counted`.
+    """
+    if len(head) <= _WIDEST_BLOCK or targets.size * len(head) <= _FEW_LOGITS:
+        return _at_once(finish, targets, hidden, (head, bias))
+    losses: jax.Array = _blockwise(finish, hidden, (head, bias), targets, counted)
+    return losses
+
+
+def _at_once(finish: Finish, targets: jax.Array, hidden: jax.Array, layer: _Layer) -> jax.Array:
+    return from_logits(_project(hidden, *layer), targets, finish)
+
+
+def _dealt(layer: _Layer) -> _Layer:
+    """The head as `[width, blocks, hidden]`, and its bias as `[width, blocks]`."""
+    vocabulary = len(layer[0])
     count = _block_count(vocabulary)
 
     def dealt(rows: jax.Array) -> jax.Array:
@@ -52,9 +69,8 @@ def from_hidden(
         padding = [(0, -vocabulary % count)] + [(0, 0)] * (rows.ndim - 1)
         return jnp.pad(rows, padding).reshape(-1, count, *rows.shape[1:])
 
-    blocks = (dealt(head), None if bias is None else dealt(bias))
-    losses: jax.Array = _blockwise(vocabulary, finish, hidden, blocks, targets)
-    return losses
+    blocks: _Layer = jax.tree.map(dealt, layer)
+    return blocks
 
 
 def _block_count(vocabulary: int) -> int:
@@ -73,33 +89,31 @@ def _project(hidden: jax.Array, head: jax.Array, bias: jax.Array | None) -> jax.
     return logits if bias is None else logits + bias.astype(logits.dtype)
 
 
-def _block(blocks: _Blocks, number: jax.Array) -> tuple[_Blocks, jax.Array]:
+def _block(blocks: _Layer, number: jax.Array) -> tuple[_Layer, jax.Array]:
     """One block's rows of the head and bias, and the ids that they stand for."""
     width, count = blocks[0].shape[:2]
     rows = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, 1, keepdims=False), blocks)
     return rows, jnp.arange(width) * count + number
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _blockwise(
-    vocabulary: int, finish: Finish, hidden: jax.Array, blocks: _Blocks, targets: jax.Array
+    finish: Finish, hidden: jax.Array, layer: _Layer, targets: jax.Array, counted: jax.Array | None
 ) -> jax.Array:
-    return _sweep(vocabulary, finish, hidden, blocks, targets)[0]
+    sweep = functools.partial(_sweep, finish, layer)
+    losses: jax.Array = on_counted(sweep, counted, hidden, targets)[0][0]
+    return losses
 
 
 def _sweep(
-    vocabulary: int,
-    finish: Finish,
-    hidden: jax.Array,
-    blocks: _Blocks,
-    targets: jax.Array,
-    with_slope: bool = False,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each token's loss, its log-normaliser, and if asked the other ids' part of its gradient.
+    finish: Finish, layer: _Layer, hidden: jax.Array, targets: jax.Array, with_slope: bool = False
+) -> tuple[tuple[jax.Array, jax.Array], None]:
+    """Each token's loss, and either its log-normaliser or the other ids' part of its gradient.
 
     The target is left out of that part. For a token that is predicted well its two terms nearly
     cancel, and what remains would be mostly the rounding of a low-precision product.
     """
+    vocabulary, blocks = len(layer[0]), _dealt(layer)
 
     def add_block(carry: tuple[jax.Array, ...], number: jax.Array) -> tuple[Any, None]:
         peak, total, chosen, slope = carry
@@ -118,39 +132,63 @@ def _sweep(
     start = (zeros + np.finfo(np.float32).min, zeros, zeros, jnp.zeros_like(hidden, zeros.dtype))
     (peak, total, chosen, slope), _ = lax.scan(add_block, start, jnp.arange(blocks[0].shape[1]))
     normaliser = peak + jnp.log(total)
-    return normaliser - chosen, normaliser, slope / total[..., None]
+    return (normaliser - chosen, slope / total[..., None] if with_slope else normaliser), None
 
 
-def _forward(vocabulary: int, finish: Finish, *given: Any) -> tuple[jax.Array, _Saved]:
-    """With a frozen head, one sweep gives the gradient too, so no logit is computed twice."""
-    hidden, blocks, targets = custom_vjp_primal_tree_values(given)
-    is_frozen = not any(part.perturbed for part in given[1] if part is not None)
-    losses, normaliser, slope = _sweep(vocabulary, finish, hidden, blocks, targets, is_frozen)
-    if not is_frozen:
-        return losses, (hidden, blocks, targets, normaliser, None)
-    place = jnp.divmod(jnp.clip(targets, 0, vocabulary - 1), blocks[0].shape[1])
-    rows = jax.tree.map(lambda x: x[place], blocks)
+def _forward(finish: Finish, *given: Any) -> tuple[jax.Array, _PullBack]:
+    hidden, layer, targets, counted = custom_vjp_primal_tree_values(given)
+    sweep = functools.partial(_sweep, finish, layer)
+    if not any(part.perturbed for part in given[1] if part is not None):
+        # With a frozen head, one sweep gives the gradient too, so no logit is computed twice.
+        with_slope = functools.partial(sweep, with_slope=True)
+        (losses, slope), _ = on_counted(with_slope, counted, hidden, targets)
+        slope += jnp.expm1(-losses)[..., None] * _target_slope(finish, layer, hidden, targets)
+        return losses, Partial(functools.partial(_scaled, hidden.dtype), slope)
+    if targets.size * len(layer[0]) <= min(layer[0].size, 8 * _FEW_LOGITS):
+        losses, pull_back = jax.vjp(functools.partial(_at_once, finish, targets), hidden, layer)
+        return losses, pull_back
+    (losses, normaliser), _ = on_counted(sweep, counted, hidden, targets)
+    again = Partial(functools.partial(_sweep_back, finish), layer)
+    return losses, Partial(on_counted, again, counted, hidden, targets, normaliser)
+
+
+def _backward(finish: Finish, pull_back: _PullBack, cotangent: jax.Array) -> tuple[Any, ...]:
+    is_zero = isinstance(cotangent, SymbolicZero)
+    return *((None, None) if is_zero else pull_back(cotangent)), None, None
+
+
+def _target_slope(
+    finish: Finish, layer: _Layer, hidden: jax.Array, targets: jax.Array
+) -> jax.Array:
+    """The gradient of each target's logit."""
+    rows = jax.tree.map(lambda x: x[jnp.clip(targets, 0, len(x) - 1)], layer)
 
     def chosen(x: jax.Array) -> jax.Array:
         logits = jnp.einsum("...d,...d->...", x, rows[0], preferred_element_type=_wide(x))
         return finish(logits if rows[1] is None else logits + rows[1].astype(logits.dtype)).sum()
 
-    slope += jnp.expm1(-losses)[..., None] * jax.grad(chosen)(hidden)
-    return losses, (hidden, blocks, targets, normaliser, slope)
+    slope: jax.Array = jax.grad(chosen)(hidden)
+    return slope
 
 
-def _backward(
-    vocabulary: int, finish: Finish, saved: _Saved, cotangent: jax.Array
-) -> tuple[jax.Array | None, _Blocks | None, None]:
-    hidden, blocks, targets, normaliser, slope = saved
-    if isinstance(cotangent, SymbolicZero):
-        return None, None, None
-    if slope is not None:
-        return (slope * cotangent[..., None]).astype(hidden.dtype), None, None
+def _scaled(dtype: jnp.dtype, slope: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, None]:
+    return (slope * cotangent[..., None]).astype(dtype), None
+
+
+def _sweep_back(
+    finish: Finish,
+    layer: _Layer,
+    hidden: jax.Array,
+    targets: jax.Array,
+    normaliser: jax.Array,
+    cotangent: jax.Array,
+) -> tuple[jax.Array, _Layer]:
+    """The gradients of `hidden` and `layer`, from logits that are computed again."""
+    vocabulary, (blocks, undealt) = len(layer[0]), jax.vjp(_dealt, layer)
 
     def add_block(
-        carry: tuple[jax.Array, _Blocks], number: jax.Array
-    ) -> tuple[tuple[jax.Array, _Blocks], None]:
+        carry: tuple[jax.Array, _Layer], number: jax.Array
+    ) -> tuple[tuple[jax.Array, _Layer], None]:
         hidden_grad, block_grads = carry
         rows, ids = _block(blocks, number)
         logits, pull_back = jax.vjp(lambda x, r: finish(_project(x, *r)), hidden, rows)
@@ -167,7 +205,7 @@ def _backward(
 
     start = (jnp.zeros_like(hidden, _wide(hidden)), jax.tree.map(jnp.zeros_like, blocks))
     (hidden_grad, block_grads), _ = lax.scan(add_block, start, jnp.arange(blocks[0].shape[1]))
-    return hidden_grad.astype(hidden.dtype), block_grads, None
+    return hidden_grad.astype(hidden.dtype), undealt(block_grads)[0]
 
 
 _blockwise.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -28,7 +28,8 @@ def next_token_loss(
         outputs: Hidden states `[rows, length, width]`, or logits if there is no `head`. Those at
             position t predict the token at t + 1, so the last position may be left out.
         batch: "tokens", and optionally "weights" (how much predicting each token counts), and
-            "segments" or "mask". Padding and the first token of a segment never count.
+            "segments" or "mask". Padding and the first token of a segment never count. A token
+            that does not count gets the loss 0.
         head: The output matrix as `[vocabulary, width]`, the layout of an embedding table.
         bias: Added to the logits.
         softcap: Squashes the logits to `softcap * tanh(logits / softcap)`.
@@ -63,6 +64,9 @@ def score(
             f"({rows}, {length}, n) or ({rows}, {length - 1}, n), got {outputs.shape}."
         )
     outputs, targets = outputs[:, : length - 1], tokens[:, 1:]
+    continues = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] != 0)
+    given = jnp.asarray(batch["weights"])[:, 1:] if "weights" in batch else 1
+    weights = jnp.where(continues, given, 0)
     offset = None if bias is None else jnp.asarray(bias)
     if head is None:
         vocabulary = outputs.shape[-1]
@@ -75,11 +79,10 @@ def score(
                 f"{head.shape}. For the kernel of a linear layer, pass kernel.T."
             )
         vocabulary = len(head)
-        losses = from_hidden(outputs, head, offset, targets, finish)
+        counted = weights != 0 if "weights" in batch or "mask" in batch else None
+        losses = from_hidden(outputs, head, offset, targets, finish, counted)
 
-    continues = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] != 0)
-    given = jnp.asarray(batch["weights"])[:, 1:] if "weights" in batch else 1
-    weights = jnp.where(continues, given, 0).astype(losses.dtype)
+    losses, weights = jnp.where(weights != 0, losses, 0), weights.astype(losses.dtype)
     # JAX clamps an index that is out of range. A NaN stops the run, and the metric names the id.
     unknown = jnp.where((segments != 0) & ((tokens < 0) | (tokens >= vocabulary)), tokens, 0)
     unknown_id = jnp.where(unknown.min(1) < 0, unknown.min(1), unknown.max(1))
