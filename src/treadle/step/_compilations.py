@@ -1,6 +1,8 @@
 """Counting compilations, and saying what caused each."""
 
+import ctypes
 import logging
+import platform
 
 from treadle._core import activity
 from treadle._pytrees import PyTree, named_leaves
@@ -17,6 +19,17 @@ class Compilations:
     def __init__(self) -> None:
         self.reasons: list[str] = []
         self._latest: dict[str, dict[str, str]] = {}
+        self._released = 0
+
+    def release_memory(self) -> None:
+        """After a program is dispatched, returns what compiling it left free to the system.
+
+        glibc would keep that, hundreds of megabytes for a deep model, beside a step's own memory.
+        """
+        if self._released < len(self.reasons):
+            self._released = len(self.reasons)
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
 
     def note(self, program: str, batch: PyTree, mode: Mode = "as is") -> None:
         if debugging():

@@ -113,6 +113,7 @@ class Fused:
         at_start = start_of(state, None)
         with jax.set_mesh(self._programs.layout.mesh):
             state, totals = self._chunk(state, self._arrays, indices, counts, np.int32(steps))
+        self._programs.compilations.release_memory()
         rows = jax.tree.map(lambda series: series[:steps], jax.device_get(totals))
         return note_start(with_known_counts(state, start + steps, sizes), at_start), rows
 

@@ -73,6 +73,7 @@ class Groups:
             like = self._totals[_kind(first)]
             rows = jax.tree.map(lambda x: np.zeros((GROUP_STEPS, *x.shape), x.dtype), like)
             state, totals = self._run(state, batches, np.int32(len(group)), first.size, rows)
+        self._programs.compilations.release_memory()
         return note_start(with_known_counts(state, end, sizes), at_start), totals[: len(group)]
 
     def drop(self) -> None:

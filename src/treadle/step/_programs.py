@@ -77,7 +77,7 @@ class Programs:
             state, metrics = self._train(
                 state, placed.fields, placed.valid, mode, placed.size, pure
             )
-            self._limit_queue(metrics)
+            self._dispatched(metrics)
         self._latest_step = step + 1
         note_token_bound(metrics, most_tokens(placed.fields, len(placed.valid)))
         return note_start(with_known_counts(state, step + 1, sizes), at_start), metrics
@@ -88,7 +88,7 @@ class Programs:
             metrics: Metrics = self._evaluate(
                 state, placed.fields, placed.valid, np.int32(index), mode
             )
-        self._limit_queue(metrics)
+        self._dispatched(metrics)
         return metrics
 
     def runs_as_is(self, state: State, placed: Placed) -> bool:
@@ -146,7 +146,8 @@ class Programs:
         self.compilations.note("the evaluation step", batch, mode)
         return self._evaluation(mode, state, batch, valid, index)
 
-    def _limit_queue(self, metrics: Metrics) -> None:
+    def _dispatched(self, metrics: Metrics) -> None:
+        self.compilations.release_memory()
         self._in_flight.append(jax.tree.leaves(metrics.totals["count"])[0])
         if len(self._in_flight) > _MAX_IN_FLIGHT:
             with _QUEUE_IS_FULL:
