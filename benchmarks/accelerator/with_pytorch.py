@@ -15,20 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-
-class Block(nn.Module):
-    def __init__(self, width, heads):
-        super().__init__()
-        self.heads, self.norm = heads, nn.LayerNorm(width)
-        self.qkv, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), up, nn.GELU("tanh"), down)
-
-    def forward(self, x):
-        qkv = self.qkv(self.norm(x)).unflatten(2, (3 * self.heads, -1)).transpose(1, 2)
-        attended = functional.scaled_dot_product_attention(*qkv.chunk(3, 1), is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+from benchmarks.training.torch_models import Block
 
 
 class GPT(nn.Module):
@@ -37,7 +24,7 @@ class GPT(nn.Module):
         width = workload.width
         self.tokens = nn.Parameter(0.02 * torch.randn(workload.classes, width))
         self.positions = nn.Parameter(0.02 * torch.randn(workload.side, width))
-        blocks = (Block(width, workload.heads) for _ in range(workload.layers))
+        blocks = (Block(width, workload.heads, 4 * width, True) for _ in range(workload.layers))
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(width))
 
     def forward(self, tokens):

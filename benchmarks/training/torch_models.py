@@ -46,13 +46,12 @@ def _from_transformers(model, side):
 
 
 class Block(nn.Module):
-    def __init__(self, model):
+    def __init__(self, width, heads, hidden, bias):
         super().__init__()
-        width, self.heads = model.width, model.heads
-        self.norm = nn.LayerNorm(width, bias=False)
-        self.qkv, self.mix = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
-        up, down = nn.Linear(width, model.hidden, False), nn.Linear(model.hidden, width, False)
-        self.mlp = nn.Sequential(nn.LayerNorm(width, bias=False), up, nn.GELU("tanh"), down)
+        self.heads, self.norm = heads, nn.LayerNorm(width, bias=bias)
+        self.qkv, self.mix = nn.Linear(width, 3 * width, bias), nn.Linear(width, width, bias)
+        up, down = nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias)
+        self.mlp = nn.Sequential(nn.LayerNorm(width, bias=bias), up, nn.GELU("tanh"), down)
 
     def forward(self, x):
         qkv = self.qkv(self.norm(x)).unflatten(2, (3 * self.heads, -1)).transpose(1, 2)
@@ -68,7 +67,7 @@ class GPT(nn.Module):
         super().__init__()
         self.tokens = nn.Parameter(torch.empty(model.outputs, model.width))
         self.positions = nn.Parameter(torch.empty(side - 1, model.width))
-        blocks = (Block(model) for _ in range(model.depth))
+        blocks = (Block(model.width, model.heads, model.hidden, False) for _ in range(model.depth))
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(model.width, bias=False))
         for matrix in (p for p in self.parameters() if p.ndim > 1):
             nn.init.normal_(matrix, std=0.02)
