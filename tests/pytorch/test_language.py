@@ -1,12 +1,15 @@
 """Packed rows and the split head, against each document run alone in PyTorch."""
 
+import jax
 import numpy as np
+import optax
 import pytest
 
 import treadle
 from tests.pytorch.architectures import TOKENS, VOCABULARY, build, torch, transformers
 from treadle import TreadleError
 from treadle.pytorch import LanguageModel
+from treadle.text import _cross_entropy
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
@@ -76,3 +79,17 @@ def test_a_model_that_would_mix_documents_is_refused(kind, settings, reason):
 def test_other_kinds_of_model_are_refused(name):
     with pytest.raises(TreadleError, match='head="causal-lm"'):
         LanguageModel(treadle.from_torch(build(name)))
+
+
+@pytest.mark.parametrize("adapters", [[], [treadle.plugins.LoRA("v_proj")]])
+@pytest.mark.parametrize("few_logits", [0, 2**23])
+def test_a_model_in_bfloat16_has_its_loss_in_float32(adapters, few_logits, monkeypatch):
+    for name, value in {"WIDEST_BLOCK": 16, "NARROWEST_BLOCK": 4, "FEW_LOGITS": few_logits}.items():
+        monkeypatch.setattr(_cross_entropy, f"_{name}", value)
+    module, ids = build("mistral").bfloat16(), torch.tensor(TOKENS).long()
+    loss, layout = treadle.text.causal_lm_loss, treadle.Layout(devices=jax.devices()[:1])
+    model = treadle.from_torch(module)
+    step = treadle.Step(model, optax.sgd(0.1), loss, plugins=adapters, layout=layout)
+    state, before = step(step.init(), {"tokens": TOKENS})
+    assert before["loss"] == pytest.approx(module(ids, labels=ids).loss.item(), abs=2e-3)
+    assert step(state, {"tokens": TOKENS})[1]["loss"] < before["loss"]

@@ -35,7 +35,10 @@ def agreeing(fn):
 
 def without_gradient(x):
     with torch.no_grad():
-        same, copies = x.float().contiguous(), (x.half(), x.to(x.dtype, copy=True))
+        same, copies = (
+            x.to(x.dtype, True).contiguous().flatten(1, 1),
+            (x.half(), x.to(x.dtype, copy=True)),
+        )
         copies += (x.transpose(0, 1).contiguous(),)
     return same * sum(copies)
 
@@ -49,6 +52,7 @@ def without_gradient(x):
         lambda x: F.dropout(x, 0.5, training=False) * F.dropout(x, 0.0) * ((x > 0) & (x < 1)),
         lambda x: F.conv2d(x, x[:, :1, :3, :3], None, 2, 1, groups=2),
         lambda x: x.diff(dim=2, prepend=x[:, :, :1]) + (x > 0).diff(append=x[..., :1] > 1),
+        lambda x: x * (x.long() * 2**33).div(2**33),
         without_gradient,
     ],
 )
@@ -94,11 +98,13 @@ def test_what_a_mask_is_known_to_hide(mask, is_causal, is_kept):
     assert (attention_in(graph).args[5], bool(attention_in(graph).args[3])) == (is_causal, is_kept)
 
 
-@pytest.mark.parametrize(("axis", "is_shared"), [(2, True), (1, False)])
-def test_keys_that_are_repeated_for_neighbouring_heads_are_shared(axis, is_shared):
+@pytest.mark.parametrize(
+    ("axis", "heads", "is_shared"), [(2, 4, True), (1, 4, False), (2, 1, False)]
+)
+def test_keys_that_are_repeated_for_neighbouring_heads_are_shared(axis, heads, is_shared):
     def fn(x):
         repeated = x.unsqueeze(axis).expand(2, 2, 2, 6, 4).reshape(2, 4, 6, 4)
-        return F.scaled_dot_product_attention(torch.cat([x, -x], 1), repeated, repeated)
+        return F.scaled_dot_product_attention(torch.cat([x, -x], 1)[:, :heads], repeated, repeated)
 
     assert attention_in(agreeing(fn)).kwargs.get("enable_gqa", False) == is_shared
 

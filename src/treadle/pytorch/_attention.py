@@ -33,7 +33,8 @@ def simplify_attention(graph: torch.fx.Graph) -> None:
             given["is_causal"], is_needed = facts(mask, *lengths)
             given["attn_mask"] = mask if is_needed else None
         key, value = (_before_repeating(given[name]) for name in ("key", "value"))
-        if key and value:
+        heads = {str(given[name].meta["val"].shape[-3:-2]) for name in ("query", "key", "value")}
+        if key and value and len(heads) == 1:
             given |= {"key": key, "value": value, "enable_gqa": True}
         node.args, node.kwargs = tuple(map(given.pop, _DEFAULTS)), given
 

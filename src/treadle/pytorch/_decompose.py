@@ -76,8 +76,14 @@ def _copy(node: Node, x: Node, *options: Any, copy: bool = False, **_: Any) -> A
     """PyTorch hands back the tensor itself if nothing changes, gradient and all."""
     before, after = x.meta["val"], node.meta["val"]
     is_same = before.dtype == after.dtype and before.stride() == after.stride()
-    is_forced = copy or any(option is True for option in options)
+    flags = [option for option in options if isinstance(option, bool)]  # non_blocking, copy
+    is_forced = copy or any(flags[1:])
     return None if is_same and not is_forced else (aten._to_copy.default, x)
+
+
+def _view(node: Node, x: Node, *_: Any) -> Any:
+    is_same = node.target is aten.flatten.using_ints and _shape(node) == _shape(x)
+    return None if is_same else (aten.view.default, x, _shape(node))
 
 
 def _transpose(node: Node, x: Node, first: int, second: int) -> Any:
@@ -109,10 +115,7 @@ def _convolution(
 
 
 _RENAMINGS: dict[Any, _Renaming] = {
-    **dict.fromkeys(
-        (aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int),
-        lambda node, x, *_, **__: (aten.view.default, x, _shape(node)),
-    ),
+    **dict.fromkeys((aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int), _view),
     **dict.fromkeys((aten.to.dtype, aten.to.device, aten.to.dtype_layout), _copy),
     **dict.fromkeys((aten.type_as.default, aten.contiguous.default), _copy),
     **dict.fromkeys((aten.split.Tensor, aten.chunk.default), _split),

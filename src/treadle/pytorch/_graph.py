@@ -168,7 +168,7 @@ def apply(node: Node, values: Mapping[str, Any], **offered: Any) -> Any:
     types += [result.dtype for result in node.results]
     floats = [dtype for dtype in types if jnp.issubdtype(dtype, jnp.inexact)]
     if floats and node.elementwise:
-        args, kwargs = _map_arrays(functools.partial(_to_float, floats[-1]), (args, kwargs))
+        args, kwargs = jax.tree.map(functools.partial(_to_float, floats[-1]), (args, kwargs))
     elif floats and node.target != "aten._to_copy.default":
         # Beside floats, integers are positions, and no array has 2**31 of those along an axis.
         args, kwargs = _map_arrays(saturate, (args, kwargs))
@@ -234,7 +234,9 @@ def _cast(x: Any, dtype: np.dtype[Any]) -> jax.Array:
         return jnp.asarray(x, dtype)
 
 
-def _to_float(dtype: np.dtype[Any], x: jax.Array) -> jax.Array:
+def _to_float(dtype: np.dtype[Any], x: Any) -> Any:
+    if not isinstance(x, jax.Array):
+        return float(x) if isinstance(x, int) and abs(x) > _INT32.max else x
     return _cast(x, dtype) if jnp.issubdtype(x.dtype, jnp.integer) else x
 
 

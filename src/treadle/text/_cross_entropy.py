@@ -32,7 +32,7 @@ _Layer: TypeAlias = tuple[jax.Array, jax.Array | None]
 
 def from_logits(logits: jax.Array, targets: jax.Array, finish: Finish) -> jax.Array:
     """The negative log-probability of each target."""
-    logits = finish(logits.astype(_wide(logits)))
+    logits = _finished(finish, logits.astype(_wide(logits)))
     chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
     return jax.nn.logsumexp(logits, axis=-1) - chosen
 
@@ -51,8 +51,14 @@ def from_hidden(
     """
     if len(head) <= _WIDEST_BLOCK or targets.size * len(head) <= _FEW_LOGITS:
         return _at_once(finish, targets, hidden, (head, bias))
+    finish = functools.partial(_finished, finish)
     losses: jax.Array = _blockwise(finish, hidden, (head, bias), targets, counted)
     return losses
+
+
+def _finished(finish: Finish, logits: jax.Array) -> jax.Array:
+    """A model in a low precision rounds its logits, but their sums must not be rounded too."""
+    return finish(logits).astype(logits.dtype)
 
 
 def _at_once(finish: Finish, targets: jax.Array, hidden: jax.Array, layer: _Layer) -> jax.Array:
