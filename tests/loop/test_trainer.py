@@ -208,3 +208,17 @@ def test_progress_is_plain_lines_off_a_terminal(capsys):
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(TreadleError, match=message):
         counter().fit(**{"train": [values(1)], **arguments})
+
+
+def test_the_last_and_the_best_model_share_their_frozen_weights():
+    model = {"base": np.float32([1, 2]), "shift": np.float32(0)}
+    trainer = treadle.Trainer(
+        model,
+        optax.sgd(0.25),
+        lambda m, x: (m["base"].sum() + m["shift"] - x) ** 2,
+        plugins=[treadle.plugins.Freeze("base")],
+        progress=False,
+    )
+    result = trainer.fit([np.float32([7])], [np.float32([5])], epochs=2)
+    assert (result.best_model["shift"], result.model["shift"]) == (2, 3)
+    assert result.best_model["base"] is result.model["base"]

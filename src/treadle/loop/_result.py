@@ -40,7 +40,7 @@ def final_models(step: Step, state: State, checkpoints: Checkpoints) -> tuple[An
     """
     if not step.storage.shrinks or jax.process_count() > 1:
         weights = step.weights(state)
-        best = checkpoints.best_weights(weights)
+        best = checkpoints.best_weights(weights, frozen=state.frozen)
         return step.build(weights), best and step.build(best)
     stored = step.weights(state, merged=False)
     like = step.storage.structure.unflatten(step.storage.plain.values()), stored[1]
@@ -54,7 +54,7 @@ def final_models(step: Step, state: State, checkpoints: Checkpoints) -> tuple[An
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
-    """What `fit` returns. The models are copies, in evaluation mode.
+    """What `fit` returns. The models are copies in evaluation mode, and share frozen weights.
 
     Attributes:
         model: The model after the last step.

@@ -1,7 +1,7 @@
 """`Checkpoints`: saving in the background, and restoring only what is whole and fits."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -163,15 +163,19 @@ class Checkpoints:
         self._best_verified = results is not None
         return results
 
-    def best_weights(self, like: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree] | None:
+    def best_weights(
+        self, like: tuple[PyTree, PyTree], *, frozen: Collection[str] = ()
+    ) -> tuple[PyTree, PyTree] | None:
         """The best checkpoint's parameters and model state for evaluation, placed as `like` is.
 
-        Nothing else is read. It is None if there is no best checkpoint.
+        Nothing else is read. It is None if there is no best checkpoint. The parameters at the paths
+        in `frozen` are not read either, but shared with `like`.
         """
         self.wait()
         tree = {"params": like[0], "model_state": like[1]}
+        kept = {f"params/{path}" for path in frozen}
         found = _catalog.read_best(
-            self.store, self._peers, lambda best: read_like(self.store, best.weights, tree)
+            self.store, self._peers, lambda best: read_like(self.store, best.weights, tree, kept)
         )
         return None if found is None else (found["params"], found["model_state"])
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -147,11 +147,14 @@ def check_structure(store: Store, source: WeightSource, like: Mapping[str, Any])
     refuse_differences(store, "a different state structure", stored, given)
 
 
-def read_like(store: Store, source: WeightSource, tree: S) -> S:
-    """The arrays of `source`, matched by path into the structure and the placement of `tree`."""
+def read_like(store: Store, source: WeightSource, tree: S, kept: Collection[str] = ()) -> S:
+    """The arrays of `source`, matched by path into the structure and the placement of `tree`.
+
+    At the paths in `kept`, the arrays of `tree` stay and nothing is read.
+    """
     like = named_leaves(tree)
     source = fitted_to(source, like)
     check_structure(store, source, like)
-    arrays = _snapshot.read_arrays(source, like)
-    filled: S = map_named(lambda path, _: arrays[path], tree)
+    arrays = _snapshot.read_arrays(source, {p: x for p, x in like.items() if p not in kept})
+    filled: S = map_named(arrays.get, tree)
     return filled
